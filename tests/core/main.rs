@@ -15,5 +15,6 @@ mod host_data;
 mod kernel_cache;
 mod raii;
 mod reference;
+mod released;
 mod threads;
 mod trees;

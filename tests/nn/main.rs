@@ -12,4 +12,5 @@ mod lora;
 mod operators;
 mod optimizers;
 mod refusals;
+mod released;
 mod training;

@@ -11,6 +11,7 @@ mod generation;
 mod loading;
 mod lora;
 mod quantize;
+mod released;
 mod sampling;
 mod text;
 mod tokenizers;
