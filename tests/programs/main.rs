@@ -1,10 +1,80 @@
 //! Checks the values of seeded programs against a plain model. A wrong value, an error, a crash or
 //! a hang is a failure, and is shrunk to a short program.
-
-#![allow(dead_code)]
+//!
+//! | Variable | Meaning |
+//! |---|---|
+//! | `PROGRAMS_COUNT` | How many programs each test checks on the CPU |
+//! | `PROGRAMS_GPU_COUNT` | The same on the GPU |
+//! | `PROGRAMS_FIRST` | The seed of the first program |
+//! | `PROGRAMS_WORKERS` | The most child processes that a test runs at once. The default is one a core |
+//! | `PROGRAMS_SHRUNK` | The most failures to shrink |
+//! | `PROGRAMS_WRAPPER` | A command to run each child under, such as `valgrind -q --error-exitcode=9` |
+//!
+//! To repeat one failure, set `PROGRAMS_FIRST` to its seed and the count to 1.
 
 #[path = "../support/mod.rs"]
 mod support;
 
 mod child;
 mod runner;
+mod views;
+
+use std::time::Duration;
+
+use mlx_rs::Device;
+use mlx_rs::cpu::{self, Kernels};
+
+use runner::Sweep;
+use views::{CpuChain, GpuChain};
+
+fn chains_on_the_cpu() -> Sweep {
+    Sweep {
+        count_variable: "PROGRAMS_COUNT",
+        default_count: 200_000,
+        batch: 10_000,
+        timeout: Duration::from_secs(120),
+        environment: &[],
+        prepare: use_the_cpu,
+        required: CpuChain::coverage(),
+    }
+}
+
+fn use_the_cpu() {
+    Device::cpu().set_default();
+    // A buffer that is kept for reuse would hide a stray access from the allocator and valgrind.
+    mlx_rs::memory::set_cache_limit(0).unwrap();
+}
+
+#[test]
+fn views_match_the_model_on_our_kernels() {
+    runner::run::<CpuChain>(&chains_on_the_cpu());
+}
+
+#[test]
+fn views_match_the_model_on_stock_kernels() {
+    runner::run::<CpuChain>(&Sweep {
+        environment: &[("MLX_RS_CPU_KERNELS", "stock")],
+        prepare: || {
+            use_the_cpu();
+            assert_eq!(cpu::kernels(), Kernels::Stock);
+        },
+        ..chains_on_the_cpu()
+    });
+}
+
+#[test]
+fn views_match_the_model_on_the_gpu() {
+    if support::gpu().is_none() {
+        return;
+    }
+    runner::run::<GpuChain>(&Sweep {
+        count_variable: "PROGRAMS_GPU_COUNT",
+        default_count: 4_000,
+        batch: 2_000,
+        // A group may compile many kernels.
+        timeout: Duration::from_secs(600),
+        environment: &[],
+        prepare: || Device::gpu().unwrap().set_default(),
+        required: GpuChain::coverage(),
+    });
+}

@@ -31,7 +31,7 @@ pub trait Program: Clone + Display {
         programs.iter().map(Self::check).collect()
     }
 
-    /// Valid programs that are strictly simpler, the boldest first.
+    /// Programs that are strictly simpler, the boldest first. Any that is invalid must pass.
     fn simpler(&self) -> Vec<Self>;
 
     /// The names of its operations. They count as coverage, and tell kinds of failure apart.
