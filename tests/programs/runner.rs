@@ -118,28 +118,28 @@ fn check_range(launcher: &Launcher, seeds: Range<u64>, batch: u64, group: u64) -
     total
 }
 
-/// Runs a batch in a child. A group that crashes is run again singly, and the batch goes on.
-fn supervise(launcher: &Launcher, mut seeds: Range<u64>, group: u64, report: &mut Report) {
+/// Runs a batch in a child, and says whether it crashed. A group that crashes is run again singly,
+/// and the batch goes on.
+fn supervise(launcher: &Launcher, mut seeds: Range<u64>, group: u64, report: &mut Report) -> bool {
+    let mut has_crashed = false;
     while !seeds.is_empty() {
         let outcome = launcher.run(&Job::Seeds { seeds: seeds.clone(), group });
         report.checked += outcome.checked;
         report.cover(outcome.coverage);
         report.failures.extend(outcome.failures);
-        let Some(crash) = outcome.crash else { return };
+        let Some(crash) = outcome.crash else { break };
 
-        let (start, before) = (seeds.start + outcome.checked, report.failures.len());
+        let start = seeds.start + outcome.checked;
         let end = seeds.end.min(start + group);
         if end == start + 1 {
             report.checked += 1;
             report.failures.insert(start, crash);
-        } else {
-            supervise(launcher, start..end, 1, report);
-            if report.failures.len() == before {
-                report.strays.push(format!("seeds {}..{end}: {crash}", seeds.start));
-            }
+        } else if !supervise(launcher, start..end, 1, report) {
+            report.strays.push(format!("seeds {}..{end}: {crash}", seeds.start));
         }
-        seeds.start = end;
+        (seeds.start, has_crashed) = (end, true);
     }
+    has_crashed
 }
 
 impl Report {
