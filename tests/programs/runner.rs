@@ -1,6 +1,6 @@
 //! Checks a range of seeded programs in child processes, and reports the failures, shrunk.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{Display, Write};
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
@@ -12,7 +12,7 @@ use crate::support;
 
 /// A sweep starts no more batches after this many failures.
 const MAX_FAILURES: usize = 5_000;
-const DEFAULT_SHRUNK: u64 = 12;
+const DEFAULT_SHRUNK: u64 = 30;
 const MAX_SHRINK_TIME: Duration = Duration::from_secs(15);
 const MAX_LISTED: usize = 5;
 
@@ -150,33 +150,39 @@ impl Report {
     }
 }
 
-/// Shrinks the first failures. One that has all the operations of a program already shrunk is
-/// likely the same fault, so it is only counted.
+/// Shrinks a few failures, each time the one least like those before it, so that a common fault
+/// does not hide a rare one. Those with all the operations of a shrunk program are only counted.
 fn explain<P: Program>(launcher: &Launcher, report: &Report) -> String {
     let max_shrunk = setting("PROGRAMS_SHRUNK").unwrap_or(DEFAULT_SHRUNK) as usize;
-    let mut kinds: Vec<(Vec<&str>, String, Vec<u64>)> = Vec::new();
-    let (mut unrepeated, mut unshrunk) = (Vec::new(), Vec::new());
-    for (&seed, message) in &report.failures {
-        let operations = Lineage::of(seed).program::<P>().operations();
-        let explains = |kind: &[&str]| kind.iter().all(|name| operations.contains(name));
-        if let Some((.., alike)) = kinds.iter_mut().find(|(kind, ..)| explains(kind)) {
-            alike.push(seed);
-        } else if kinds.len() >= max_shrunk || unrepeated.len() >= 4 * max_shrunk {
-            unshrunk.push(seed);
-        } else if let Some((program, message)) = shrink::<P>(launcher, seed) {
-            let text = format!("seed {seed}, shrunk:\n{program}\n{message}");
-            kinds.push((program.operations(), text, Vec::new()));
-        } else {
-            unrepeated.push(format!("seed {seed}: {message}"));
-        }
+    let operations = |program: &P| BTreeSet::from_iter(program.operations());
+    let describe = |&seed: &u64| (seed, operations(&Lineage::of(seed).program()));
+    let mut waiting: BTreeMap<_, _> = report.failures.keys().map(describe).collect();
+    let mut blame = BTreeMap::<&str, usize>::new();
+    let (mut kinds, mut unrepeated) = (Vec::new(), Vec::new());
+    while kinds.len() < max_shrunk && unrepeated.len() < 4 * max_shrunk {
+        let likeness =
+            |seed: &u64| -> usize { waiting[seed].iter().filter_map(|name| blame.get(name)).sum() };
+        let Some(seed) = waiting.keys().copied().min_by_key(likeness) else { break };
+        waiting.remove(&seed);
+        let Some((program, message)) = shrink::<P>(launcher, seed) else {
+            unrepeated.push(format!("seed {seed}: {}", report.failures[&seed]));
+            continue;
+        };
+        let needed = operations(&program);
+        let (alike, rest): (BTreeMap<_, _>, _) =
+            waiting.into_iter().partition(|(_, own)| own.is_superset(&needed));
+        waiting = rest;
+        needed.into_iter().for_each(|name| *blame.entry(name).or_default() += 1);
+        let text = format!("seed {seed}, shrunk:\n{program}\n{message}");
+        kinds.push((text, Vec::from_iter(alike.into_keys())));
     }
 
     let mut text = format!("{} of {} programs failed\n", report.failures.len(), report.checked);
-    for (_, example, alike) in &kinds {
+    for (example, alike) in &kinds {
         write!(text, "\n{example}\n{}", list("more with these operations", alike)).unwrap();
     }
     text + "\n"
-        + &list("not shrunk", &unshrunk)
+        + &list("not shrunk", &Vec::from_iter(waiting.into_keys()))
         + &list("passed when run alone, as after a write outside a buffer", &unrepeated)
         + &list("crashes that no one program accounts for", &report.strays)
 }

@@ -95,24 +95,24 @@ impl<'a> Generator<'a> {
 
     /// The only operand of a consumer.
     pub fn operand(&mut self, shape: &[usize], values: Values) -> Node {
-        let depth = self.pick(&[1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 4, 6]);
+        let depth = self.pick(&[1, 1, 2, 2, 2, 3, 3, 3, 3, 4, 4, 6]);
         self.chain(shape, values, depth)
     }
 
     /// One of several operands.
     pub fn short_operand(&mut self, shape: &[usize], values: Values) -> Node {
-        let depth = self.pick(&[0, 0, 1, 1, 1, 1, 2, 2, 2, 3]);
+        let depth = self.pick(&[0, 0, 1, 1, 1, 1, 2, 2, 2, 3, 3]);
         self.chain(shape, values, depth)
     }
 
     pub fn chain(&mut self, shape: &[usize], values: Values, depth: usize) -> Node {
         let Some(depth) = depth.checked_sub(1) else { return self.input(shape, values) };
         let op = match self.rng.u8(..100) {
-            0..2 => Op::Eval,
-            2..3 => Op::Hold,
-            3..4 => Op::Contiguous,
-            4..11 => return self.reinterpreted(shape, values, depth),
-            11..19 if values.dtype == values.content => {
+            0 => Op::Eval,
+            1 => Op::Hold,
+            2 => Op::Contiguous,
+            3..9 => return self.reinterpreted(shape, values, depth),
+            9..17 if values.dtype == values.content => {
                 return self.elementwise(shape, values, Some(depth));
             }
             _ => {

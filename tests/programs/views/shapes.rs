@@ -66,39 +66,39 @@ impl Generator<'_> {
         let (axis, gap) = (self.rng.usize(..rank.max(1)), self.rng.usize(..=rank));
         let splice = |first, end, new: &[usize]| [&shape[..first], new, &shape[end..]].concat();
         match self.rng.u8(..100) {
-            0..24 if rank > 1 => self.transpose_to(shape),
-            24..36 if rank > 0 && can_grow => {
+            0..26 if rank > 1 => self.transpose_to(shape),
+            26..41 if rank > 0 && can_grow => {
                 let (spans, source) = self.slice_to(shape);
                 (Op::Slice(spans), source)
             }
-            36..42 if rank > 0 => (Op::Flip(self.axes(rank)), shape.to_vec()),
-            42..45 if rank > 0 && can_grow => {
+            41..45 if rank > 0 => (Op::Flip(self.axes(rank)), shape.to_vec()),
+            45..49 if rank > 0 && can_grow => {
                 let parts = self.rng.usize(2..4);
                 let op = Op::Split { parts, axis, part: self.rng.usize(..parts) };
                 (op, splice(axis, axis + 1, &[shape[axis] * parts]))
             }
-            45..48 if rank > 0 => {
+            49..52 if rank > 0 => {
                 let (other, part) = (self.rng.usize(1..3), self.rng.usize(..2));
                 let op = Op::SplitAt { position: [shape[axis], other][part], axis, part };
                 (op, splice(axis, axis + 1, &[shape[axis] + other]))
             }
-            48..54 if can_grow && can_add_axis => {
-                let (parts, axis) = (self.rng.usize(1..4), self.pick(&[0, gap]));
+            52..61 if can_grow && can_add_axis => {
+                let (parts, axis) = (self.pick(&[1, 2, 2, 2, 3]), self.pick(&[0, gap]));
                 (Op::Unstack { axis, part: self.rng.usize(..parts) }, splice(axis, axis, &[parts]))
             }
-            54..61 => (Op::Broadcast(shape.to_vec()), self.collapsed(shape)),
-            61..72 if can_grow => self.as_strided_to(shape),
-            72..74
+            61..66 => (Op::Broadcast(shape.to_vec()), self.collapsed(shape)),
+            66..76 if can_grow => self.as_strided_to(shape),
+            76..78
                 if rank > 0 && can_add_axis && size(shape) * shape[rank - 1] <= self.max_size() =>
             {
                 self.diagonal_to(shape)
             }
-            74..77 if can_add_axis => (Op::Squeeze(gap), splice(gap, gap, &[1])),
-            77..84 if shape.contains(&1) => {
+            78..80 if can_add_axis => (Op::Squeeze(gap), splice(gap, gap, &[1])),
+            80..85 if shape.contains(&1) => {
                 let axis = (axis..rank).chain(0..axis).find(|&at| shape[at] == 1).unwrap_or(axis);
                 (Op::ExpandDims(axis), splice(axis, axis + 1, &[]))
             }
-            84..89 if rank > 0 && can_add_axis => {
+            85..89 if rank > 0 && can_add_axis => {
                 let factors = self.factors(shape[axis], 2);
                 (Op::Flatten { first: axis, last: axis + 1 }, splice(axis, axis + 1, &factors))
             }
@@ -145,12 +145,19 @@ impl Generator<'_> {
         let mut spans: Vec<_> =
             shape.iter().map(|&count| Span { start: 0, count, step: 1 }).collect();
         let mut source = shape.to_vec();
-        for axis in self.axes(shape.len()) {
+        // One axis, taken without a step, leaves the most of a layout intact.
+        let is_plain = self.percent(40);
+        let axes =
+            if is_plain { vec![self.rng.usize(..shape.len())] } else { self.axes(shape.len()) };
+        for axis in axes {
             let can_grow = size(&source) <= self.max_size();
-            let step: i32 =
-                self.pick(if can_grow { &[1, 1, 1, 2, 2, 3, -1, -2, -3] } else { &[-1] });
+            let step: i32 = match (is_plain, can_grow) {
+                (true, _) => 1,
+                (false, true) => self.pick(&[1, 1, 2, 2, 3, -1, -2, -3]),
+                (false, false) => -1,
+            };
             let reach = (shape[axis] - 1) * step.unsigned_abs() as usize;
-            let (before, after) = (self.pick(&[0, 0, 1, 2]), self.pick(&[0, 0, 1, 1]));
+            let (before, after) = (self.pick(&[0, 0, 1, 2]), self.pick(&[0, 1, 1]));
             spans[axis].start = if step > 0 { before } else { before + reach };
             spans[axis].step = step;
             source[axis] = before + reach + 1 + after;
