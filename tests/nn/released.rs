@@ -6,13 +6,15 @@ mod models;
 use std::collections::BTreeMap;
 use std::fs;
 
+use mlx_rs::compare::CompareOptions;
 use mlx_rs::nn::{Module, lora};
 use mlx_rs::optim::load_state;
 use mlx_rs::prelude::*;
+use mlx_rs::{assert_close, tree};
 use safetensors::SafeTensors;
 
 use self::models::{Optimizers, Trainer, adapter_base};
-use crate::harness::{Fixture, assert_near, assert_trees_near, snapshot};
+use crate::harness::{Fixture, assert_near, snapshot};
 use crate::support::{data, isolated};
 
 fn recorded() -> Result<Fixture> {
@@ -25,9 +27,11 @@ fn a_run_is_restored_and_goes_on_as_in_pytorch() {
         let (recorded, mut trainer) = (recorded()?, Trainer::new()?);
         load_state(data("released/training-state.safetensors"), &mut trainer)?;
         assert_eq!(random::state()?.to_vec::<u32>()?, [7, 42]);
-        assert_trees_near("restored", &trainer, &recorded.named("training", "after3"), 1e-4);
+        // The limit is relative, because Adam's second moments are tiny.
+        let near = || CompareOptions::new().max_relative_l2(1e-4);
+        assert_close!(tree::flatten(&trainer), recorded.named("training", "after3"), near());
         trainer.train(&recorded.named("training", "in")["batches"])?;
-        assert_trees_near("resumed", &trainer, &recorded.named("training", "after6"), 1e-4);
+        assert_close!(tree::flatten(&trainer), recorded.named("training", "after6"), near());
         Ok(())
     });
 }
