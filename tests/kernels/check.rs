@@ -12,6 +12,9 @@ pub const FLOATS: [Dtype; 3] = [Dtype::Float32, Dtype::Float16, Dtype::Bfloat16]
 /// The relative error of one rounding to `f32`.
 pub const ROUNDING: f64 = f32::EPSILON as f64 / 2.0;
 
+/// How far the errors of two equally good orders of rounding can differ, as a factor.
+pub const CHANCE: f64 = 1.05;
+
 /// Runs `body` on the CPU, or says that there are no kernels of ours to test.
 pub fn with_our_kernels(body: impl FnOnce() -> Result<()>) -> Result<()> {
     if cpu::kernels() == Kernels::Stock {
@@ -96,6 +99,12 @@ pub fn expect(found: &Array, dtype: Dtype, truths: impl IntoIterator<Item = Trut
         );
     }
     Ok(())
+}
+
+/// The root-mean-square error, in which a value that is not finite counts as none.
+pub fn rms_error(found: Vec<f64>, truths: &[Truth]) -> f64 {
+    let squares = found.iter().zip(truths).map(|(found, truth)| (found - truth.value).powi(2));
+    (squares.filter(|square| square.is_finite()).sum::<f64>() / truths.len() as f64).sqrt()
 }
 
 /// The largest value, or NaN if there is one.

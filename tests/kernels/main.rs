@@ -12,5 +12,6 @@ mod products;
 mod quantized;
 mod reductions;
 mod sample;
+mod summation;
 mod threads;
 mod tiers;

@@ -12,12 +12,15 @@ use mlx_rs::ops::Quantization;
 use mlx_rs::prelude::*;
 
 use crate::attention::{SCALE, attend};
-use crate::check::{FLOATS, Truth, softmax, values_of, with_our_kernels};
+use crate::check::{
+    CHANCE, FLOATS, Truth, rms_error, rounded, softmax, values_of, with_our_kernels,
+};
 use crate::elementwise::FUNCTIONS;
 use crate::layers::{EPSILON, normalized, rotated};
 use crate::products::product;
 use crate::quantized::Weights;
 use crate::sample::Sample;
+use crate::summation;
 use crate::support::{is_child, isolated_with, run_with_deadline, skip, this_test};
 
 const PATIENCE: Duration = Duration::from_secs(1200);
@@ -66,16 +69,19 @@ fn older_processors_fall_back() -> Result<()> {
     })
 }
 
-/// The root-mean-square error of each kernel on fixed inputs.
-fn errors() -> Result<BTreeMap<String, f64>> {
-    let (rng, mut errors) = (&mut Rng::with_seed(0), BTreeMap::new());
+type Errors = BTreeMap<String, f64>;
+
+/// The error of each kernel on fixed inputs, and that of a plain model for those that replace a BLAS.
+fn errors() -> Result<(Errors, Errors)> {
+    let (rng, mut errors, mut models) = (&mut Rng::with_seed(0), Errors::new(), Errors::new());
     for dtype in FLOATS {
         let mut note = |name: &str, found: Array, truths: Vec<Truth>| {
-            let pairs = values_of(&found)?.into_iter().zip(&truths);
-            let squares = pairs.map(|(found, truth)| (found - truth.value).powi(2));
-            let total: f64 = squares.filter(|square| square.is_finite()).sum();
-            errors.insert(format!("{name} {dtype}"), (total / truths.len() as f64).sqrt());
+            errors.insert(format!("{name} {dtype}"), rms_error(values_of(&found)?, &truths));
             anyhow::Ok(())
+        };
+        let mut note_model = |name: &str, found: &[f64], truths: &[Truth]| {
+            let found = found.iter().map(|&value| rounded(value, dtype)).collect();
+            models.insert(format!("{name} {dtype}"), rms_error(found, truths));
         };
         let exactly =
             |values: Vec<f64>| values.into_iter().map(|x| Truth::within(0.0, x)).collect();
@@ -100,18 +106,21 @@ fn errors() -> Result<BTreeMap<String, f64>> {
         let (heads, few) = (x.get(..2)?.reshape([1, 1, 128, 16])?, &values[..2048]);
         let read = few.chunks(16).flat_map(|query| attend(query, [few, few], None, |_, x| x));
         let found = fast::scaled_dot_product_attention(&heads, &heads, &heads, SCALE, ())?;
-        note("attention", found, read.collect())?;
+        let truths = Vec::from_iter(read);
+        let model = few.chunks(16).flat_map(|query| summation::attention(query, few));
+        note_model("attention", &Vec::from_iter(model), &truths);
+        note("attention", found, truths)?;
 
         let w = Sample::plain(rng, &[1024, 96], dtype)?;
-        for count in [2, 16] {
+        for (count, order) in [(2, summation::THIN), (16, summation::LARGE)] {
             let (x, values) = (x.get(..count)?, &values[..count * 1024]);
             let (name, truths) = (format!("matmul of {count}"), product(values, &w.values, 1024));
-            note(&name, x.matmul(&w.array)?, truths.clone())?;
-            note(
-                &format!("transposed {name}"),
-                x.matmul(&w.array.t()?.contiguous()?.t()?)?,
-                truths,
-            )?;
+            let model = order.product(values, &w.values, 1024);
+            let transposed = w.array.t()?.contiguous()?.t()?;
+            for (name, w) in [(&name, &w.array), (&format!("transposed {name}"), &transposed)] {
+                note_model(name, &model, &truths);
+                note(name, x.matmul(w)?, truths.clone())?;
+            }
             for bits in [4, 8] {
                 let w = Weights::new(rng, Quantization::affine(64, bits)?, [1, 32, 1024], dtype)?;
                 note(
@@ -122,14 +131,14 @@ fn errors() -> Result<BTreeMap<String, f64>> {
             }
         }
     }
-    Ok(errors)
+    Ok((errors, models))
 }
 
 #[test]
 fn no_kernel_is_less_accurate_than_the_one_it_replaces() -> Result<()> {
     if let Some(path) = env::var_os("STOCK_ERRORS") {
         ensure!(cpu::kernels() == Kernels::Stock);
-        return Ok(fs::write(path, serde_json::to_vec(&Device::cpu().scope(errors)?)?)?);
+        return Ok(fs::write(path, serde_json::to_vec(&Device::cpu().scope(errors)?.0)?)?);
     }
     with_our_kernels(|| {
         let file = tempfile::NamedTempFile::new()?;
@@ -137,12 +146,12 @@ fn no_kernel_is_less_accurate_than_the_one_it_replaces() -> Result<()> {
         stock.env("MLX_RS_CPU_KERNELS", "stock").env("STOCK_ERRORS", file.path());
         let (status, output) = run_with_deadline(&mut stock, PATIENCE);
         ensure!(status.success(), "{output}");
-        let stock: BTreeMap<String, f64> = serde_json::from_slice(&fs::read(file.path())?)?;
-        // Two equally good orders of rounding differ by chance.
-        let mut worse = errors()?;
-        worse.retain(|name, error| *error > 1.05 * stock[name]);
-        let ratios = Vec::from_iter(worse.iter().map(|(name, error)| (name, error / stock[name])));
-        ensure!(ratios.is_empty(), "errors, as multiples of MLX's: {ratios:?}");
+        let mut limits: Errors = serde_json::from_slice(&fs::read(file.path())?)?;
+        let (mut worse, models) = errors()?;
+        limits.extend(models);
+        worse.retain(|name, error| *error > CHANCE * limits[name]);
+        let ratios = Vec::from_iter(worse.iter().map(|(name, error)| (name, error / limits[name])));
+        ensure!(ratios.is_empty(), "errors, as multiples of MLX's or the model's: {ratios:?}");
         Ok(())
     })
 }
