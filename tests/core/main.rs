@@ -3,6 +3,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod auto_traits;
 mod autodiff;
 mod build_plan;
 mod compile;

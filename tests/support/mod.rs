@@ -41,6 +41,20 @@ pub fn assert_error<T>(result: mlx_rs::Result<T>, fragments: &[&str]) {
     }
 }
 
+/// Does not compile unless each type has all of the traits: `assert_traits! { [Send + Sync] A, B, }`.
+#[allow(unused_macros)]
+macro_rules! assert_traits {
+    ([$($traits:tt)+] $($type:ty,)+) => {
+        const _: () = {
+            const fn check<T: $($traits)+>() {}
+            $(check::<$type>();)+
+        };
+    };
+}
+
+#[allow(unused_imports)]
+pub(crate) use assert_traits;
+
 /// Whether this process was started by [`this_test`].
 pub fn is_child() -> bool {
     env::var_os(CHILD_MARKER).is_some()

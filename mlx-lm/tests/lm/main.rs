@@ -4,6 +4,7 @@
 mod support;
 
 mod architectures;
+mod auto_traits;
 mod chat;
 mod config;
 mod fixtures;
