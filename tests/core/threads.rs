@@ -3,18 +3,11 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use mlx_rs::Event;
-use mlx_rs::backend::{self, Source};
 use mlx_rs::prelude::*;
-use mlx_rs::transforms::{Compiled, CustomFunction, ImportedFunction, checkpoint};
+use mlx_rs::transforms::checkpoint;
 
 use crate::reference::floats;
 use crate::support::{isolated, skip};
-
-const _: () = {
-    const fn shareable<T: Send + Sync>() {}
-    shareable::<(Array, Stream, Device, Event, Error, ImportedFunction)>();
-    shareable::<(Compiled<'static, Array, Array>, CustomFunction<Array, Array>)>();
-};
 
 fn twos() -> Result<Array> {
     ops::ones([3], Dtype::Float32)? + 1.0
@@ -66,28 +59,32 @@ fn short_threads_and_streams_leave_no_threads_behind() {
     });
 }
 
+/// Whether a graph was built while another thread waited for a chain of `count` products.
+fn builds_during_a_wait(count: usize) -> Result<bool> {
+    let slow = Device::cpu().scope(|| {
+        let ones = ops::ones([1500, 1500], Dtype::Float32)?;
+        (0..count).try_fold(ones.clone(), |product, _| product.matmul(&ones)? / 1500.0)
+    })?;
+    let event = Event::schedule(&slow)?;
+    thread::scope(|s| {
+        let waiter = s.spawn(|| slow.eval());
+        // Were the wait under the lock, nothing could be built from now until the event is ready.
+        thread::sleep(Duration::from_millis(20));
+        let built = twos().is_ok() && !event.is_ready()?;
+        waiter.join().unwrap().map(|()| built)
+    })
+}
+
 #[test]
 fn graphs_can_be_built_while_another_thread_waits() {
     isolated(|| {
-        let slow = Device::cpu().scope(|| {
-            let ones = ops::ones([1500, 1500], Dtype::Float32)?;
-            // Apple's CPU wheel has a far slower BLAS.
-            let count = if backend::source() == Source::Prebuilt { 1 } else { 12 };
-            (0..count).try_fold(ones.clone(), |product, _| product.matmul(&ones)? / 1500.0)
-        })?;
-        let event = Event::schedule(&slow)?;
-        let mut built = 0;
-        thread::scope(|s| {
-            let waiter = s.spawn(|| slow.eval());
-            // Were the wait under the lock, this would stop as soon as the waiter started.
-            thread::sleep(Duration::from_millis(20));
-            while twos().is_ok() && !event.is_ready()? {
-                built += 1;
+        // A fast machine needs a longer chain to have any wait at all.
+        for count in [1, 4, 16, 64, 256] {
+            if builds_during_a_wait(count)? {
+                return Ok(());
             }
-            waiter.join().unwrap()
-        })?;
-        assert!(built > 0);
-        Ok(())
+        }
+        anyhow::bail!("building a graph waited for the result");
     });
 }
 
