@@ -9,5 +9,7 @@ mod files;
 mod frame;
 mod hub;
 mod language;
+mod released;
+mod released_flags;
 mod run;
 mod smollm;
