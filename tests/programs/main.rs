@@ -11,6 +11,10 @@
 //! | `PROGRAMS_WRAPPER` | A command to run each child under, such as `valgrind -q --error-exitcode=9` |
 //!
 //! To repeat one failure, set `PROGRAMS_FIRST` to its seed and the count to 1.
+//!
+//! A write outside a buffer may crash a later program, or none. With glibc, the wrapper
+//! `env LD_PRELOAD=libc_malloc_debug.so.0 MALLOC_CHECK_=3` notices most of them at once, and is
+//! far quicker than valgrind.
 
 #[path = "../support/mod.rs"]
 mod support;

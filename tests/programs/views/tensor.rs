@@ -100,7 +100,8 @@ impl Tensor {
     }
 
     pub fn from_bytes(dtype: Dtype, shape: Vec<usize>, bytes: &[u8]) -> Self {
-        let join = |bytes: &[u8]| bytes.iter().rfold(0, |bits, &byte| bits << 8 | u64::from(byte));
+        let join =
+            |bytes: &[u8]| bytes.iter().rfold(0, |bits, &byte| (bits << 8) | u64::from(byte));
         Self { dtype, shape, bits: bytes.chunks_exact(dtype.size()).map(join).collect() }
     }
 
