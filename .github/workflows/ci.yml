@@ -21,13 +21,17 @@ jobs:
     timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
+        with:
+          # scripts/semver reads the first release from the history.
+          fetch-depth: 0
       - uses: actions/cache@v4
         with:
           path: |
             ~/.cache/mlx-rs
             ~/Library/Caches/mlx-rs
             ~/.cache/huggingface
-          key: ${{ matrix.os }}-${{ hashFiles('vendor/**', 'mlx-sys/shim/**', 'mlx-sys/build/**') }}
+            target/semver-checks-*
+          key: ${{ matrix.os }}-${{ hashFiles('vendor/**', 'mlx-sys/shim/**', 'mlx-sys/build/**', 'scripts/semver') }}
           restore-keys: ${{ matrix.os }}-
       - run: ${{ matrix.command }}
       - run: scripts/mlx doctor
