@@ -3,6 +3,8 @@
 mod bindings;
 mod cache;
 mod native;
+mod patches;
+mod pin;
 mod plan;
 mod prerequisites;
 mod sources;

@@ -26,8 +26,7 @@ pub fn provide(sources: &Sources, origin: &Origin, plan: &Plan, out: &Path) -> R
         if !finished.exists() {
             workshop.run(|| {
                 cache::mirror(&sources.files, &workshop.folder.join("src"))?;
-                compile_mlx(&workshop.folder, origin, plan, &flags)?;
-                compile_shim(&workshop.folder, sources, origin, plan)
+                compile(&workshop.folder, origin, plan, &flags)
             })?;
             publish(&workshop.folder, plan, &finished)?;
         }
@@ -39,7 +38,7 @@ pub fn provide(sources: &Sources, origin: &Origin, plan: &Plan, out: &Path) -> R
     Ok(())
 }
 
-fn compile_mlx(work: &Path, origin: &Origin, plan: &Plan, flags: &str) -> Result<()> {
+fn compile(work: &Path, origin: &Origin, plan: &Plan, flags: &str) -> Result<()> {
     let mut cmake = cmake::Config::new(work.join("src/vendor"));
     cmake.out_dir(work).profile("Release").build_target("all");
     cmake.define("CMAKE_C_FLAGS", flags).define("CMAKE_CXX_FLAGS", flags);
@@ -72,42 +71,12 @@ fn use_installed_headers(cmake: &mut cmake::Config, work: &Path) -> Result<()> {
     Ok(())
 }
 
-fn compile_shim(work: &Path, sources: &Sources, origin: &Origin, plan: &Plan) -> Result<()> {
-    let stage = work.join("src");
-    let stamp = work.join("shim/digest");
-    let inputs = entries(&sources.files).filter(|(name, _)| !name.starts_with("vendor/"));
-    let inputs =
-        digest(inputs.filter(|(name, _)| name.starts_with("shim/") || name.ends_with(".h")));
-    if fs::read_to_string(&stamp).is_ok_and(|compiled| compiled == inputs) {
-        return Ok(());
-    }
-    let _ = fs::remove_file(&stamp);
-
-    let mut build = cc::Build::new();
-    build.cpp(true).std("c++20").opt_level(2).debug(false).warnings(false).define("NDEBUG", None);
-    build.include(stage.join("mlx-c"));
-    match origin.prefix() {
-        Some(prefix) => build.include(prefix.join("include")),
-        None => build.include(stage.join("mlx")).define("MLX_STATIC", None),
-    };
-    if let Some(version) = &plan.macos_version {
-        build.flag(format!("-mmacosx-version-min={version}"));
-    }
-    let names = sources.files.keys();
-    let units = names.filter(|name| name.starts_with("shim/") && name.ends_with(".cpp"));
-    build.files(units.map(|name| stage.join(name)));
-    build.out_dir(work.join("shim")).cargo_metadata(false).try_compile("mlxshim")?;
-    Ok(fs::write(stamp, inputs)?)
-}
-
 fn publish(work: &Path, plan: &Plan, finished: &Path) -> Result<()> {
     let draft = work.join("draft");
     let _ = fs::remove_dir_all(&draft);
     fs::create_dir_all(&draft)?;
-    let mut products = vec![work.join("shim/libmlxshim.a")];
     let archives = plan.libraries.iter().filter_map(|library| library.strip_prefix("static="));
-    let archives = archives.filter(|&name| name != "mlxshim");
-    products.extend(archives.map(|name| work.join(format!("build/lib/lib{name}.a"))));
+    let mut products = Vec::from_iter(archives.map(|name| work.join(format!("build/lib/lib{name}.a"))));
     match plan.gpu {
         Gpu::Metal => products.push(work.join("build/mlx/mlx/backend/metal/kernels/mlx.metallib")),
         Gpu::Cuda => products.push(work.join("build/CMakeCache.txt")),

@@ -3,6 +3,8 @@
 const OLDEST_MACOS: (u32, u32) = (14, 0);
 /// MLX builds JACCL, its RDMA back end, for this macOS and later.
 const JACCL_MACOS: (u32, u32) = (26, 2);
+/// The versions of MLX that mlx-c and the shim have been tested with as a shared library.
+const PREBUILT_VERSIONS: [&str; 4] = ["0.32.2", "0.32.3", "0.32.4", "0.32.5"];
 
 /// What Cargo and the user ask for.
 #[derive(Clone, Debug, Default)]
@@ -136,6 +138,20 @@ impl Plan {
         }
         arguments
     }
+}
+
+/// Refuses a prebuilt MLX, given its `version.h`, unless it is known to work.
+pub fn check_prebuilt(header: &str) -> Result<(), String> {
+    let part = |name| {
+        let start = format!("#define MLX_VERSION_{name} ");
+        header.lines().find_map(|line| line.strip_prefix(&start)).unwrap_or("?").trim()
+    };
+    let version = ["MAJOR", "MINOR", "PATCH"].map(part).join(".");
+    if PREBUILT_VERSIONS.contains(&version.as_str()) {
+        return Ok(());
+    }
+    let known = PREBUILT_VERSIONS.join(", ");
+    Err(format!("MLX_PREFIX holds MLX {version}, but the versions that work are {known}"))
 }
 
 fn parse_version(text: &str) -> Result<(u32, u32), String> {

@@ -86,11 +86,11 @@ int mlx_rs_array_allocate(mlx_array* res, const int* dims, size_t ndim, mlx_dtyp
     for (int length : shape) {
       bytes *= length;
     }
-    auto buffer = mx::allocator::malloc(bytes);
+    mx::array array(mx::allocator::malloc(bytes), std::move(shape), dtypes[dtype]);
     // An MLX without our patches returns null instead of throwing.
-    if (bytes && !buffer.ptr()) {
+    if (bytes && !array.buffer().ptr()) {
       throw std::bad_alloc();
     }
-    res->ctx = new mx::array(buffer, std::move(shape), dtypes[dtype]);
+    res->ctx = new mx::array(std::move(array));
   });
 }
