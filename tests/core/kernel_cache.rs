@@ -9,17 +9,21 @@ use mlx_rs::backend::{self, Source};
 use mlx_rs::prelude::*;
 
 use crate::reference::floats;
-use crate::support::{assert_error, isolated_with, skip, this_test};
+use crate::support::{assert_error, is_child, isolated_with, skip, this_test};
 
 /// Runs `body` in a new process, on the CPU, with each of `variables` naming one empty folder.
 fn with_fresh(variables: &[&str], body: fn(&Path) -> anyhow::Result<()>) {
     if backend::source() == Source::Prebuilt {
         return skip("a prebuilt MLX does not fuse on the CPU");
     }
+    // The child must not make a folder of its own inside the one that it examines.
+    if is_child() {
+        return Device::cpu().scope(|| body(&env::temp_dir())).unwrap();
+    }
     let folder = tempfile::tempdir().unwrap();
     let mut command = this_test();
     command.envs(variables.iter().map(|variable| (variable, folder.path())));
-    isolated_with(&mut command, || Device::cpu().scope(|| body(&env::temp_dir())));
+    isolated_with(&mut command, || Ok(()));
 }
 
 fn fused(function: fn(&Array) -> Result<Array>) -> Result<f32> {

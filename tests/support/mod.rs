@@ -28,7 +28,24 @@ pub fn skip(reason: &str) {
 
 /// The first GPU, or `None` after saying that the test is skipped.
 pub fn gpu() -> Option<mlx_rs::Device> {
-    mlx_rs::Device::gpu().inspect_err(|error| skip(&error.to_string())).ok()
+    mlx_rs::Device::gpu().inspect_err(|error| skip_without_gpu(&error.to_string())).ok()
+}
+
+/// [`skip`] for a test that needs a GPU. With `MLX_RS_REQUIRE_GPU` set, the test fails instead.
+pub fn skip_without_gpu(reason: &str) {
+    assert!(env::var_os("MLX_RS_REQUIRE_GPU").is_none(), "MLX_RS_REQUIRE_GPU is set: {reason}");
+    skip(reason);
+}
+
+/// Whether the linked MLX is at least this version. If not, it says that the test is skipped.
+pub fn has_mlx(version: &str) -> bool {
+    let parts =
+        |text: &str| Vec::from_iter(text.split('.').map_while(|part| part.parse::<u32>().ok()));
+    let is_recent = parts(&mlx_rs::backend::mlx_version().unwrap()) >= parts(version);
+    if !is_recent {
+        skip(&format!("it needs MLX {version}"));
+    }
+    is_recent
 }
 
 /// Asserts that `result` is an error whose message contains each of `fragments`.

@@ -1,21 +1,21 @@
 //! The kernels against MLX's own operations. Where it can, the reference runs on the CPU in `f32`.
 
+#[path = "../../../../tests/support/mod.rs"]
+mod support;
+
 mod attention;
 mod decoding;
 mod products;
-
-use std::io::Write;
 
 use anyhow::{Result, ensure};
 use mlx_rs::prelude::*;
 use mlx_rs::random::NormalOptions;
 
-/// Whether the kernels can run. If not, it says so, past the capture of a passing test's output.
+/// Whether the kernels can run. If not, it says so.
 fn has_kernels() -> bool {
     let enabled = super::is_enabled();
     if !enabled {
-        let test = std::thread::current().name().unwrap_or_default().to_owned();
-        let _ = writeln!(std::io::stderr(), "SKIPPED {test}: it needs a CUDA GPU");
+        support::skip_without_gpu("it needs a CUDA GPU");
     }
     enabled
 }
