@@ -3,7 +3,10 @@
 #pragma once
 
 #include "mlx/c/array.h"
+#include "mlx/c/closure.h"
+#include "mlx/c/fft.h"
 #include "mlx/c/graph_utils.h"
+#include "mlx/c/optional.h"
 #include "mlx/c/stream.h"
 #include "mlx/c/vector.h"
 
@@ -66,12 +69,48 @@ int mlx_rs_array_allocate(mlx_array* res, const int* shape, size_t ndim, mlx_dty
 
 // The longest chain of nodes that leads from `outputs` down to `inputs` or to a constant.
 int mlx_rs_graph_depth(size_t* res, mlx_vector_array outputs, mlx_vector_array inputs);
-// Finishes the graph's constants and makes them row-major, as MLX's exporter assumes that they are.
-int mlx_rs_graph_pack_constants(mlx_vector_array outputs);
-// Makes the graph from the placeholders among `inputs` to `outputs` safe for MLX's vmap rules.
-int mlx_rs_graph_guard_batching(mlx_vector_array outputs, mlx_vector_array inputs);
+// Makes the graph's constants row-major, and rewrites operations that MLX's exporter lacks.
+int mlx_rs_graph_prepare_export(mlx_vector_array outputs);
+// Keeps MLX's compiler from the fusing and merging that it would get wrong.
+int mlx_rs_graph_prepare_fusion(mlx_vector_array outputs);
 // What mlx_export_to_dot or mlx_print_graph would write to a FILE.
 int mlx_rs_graph_text(mlx_string* res, mlx_node_namer namer, mlx_vector_array outputs, bool dot);
+
+// The function's outputs, and a product with its Jacobian. In `reverse`, the seeds are cotangents
+// of its first outputs, and otherwise tangents of all its inputs. Their shapes are not checked.
+int mlx_rs_differentiate(
+    mlx_vector_array* outputs, mlx_vector_array* derivatives, mlx_closure function,
+    mlx_vector_array inputs, mlx_vector_array seeds, bool reverse);
+// Maps over the first axis of the inputs whose `axes` are 0. The others have -1.
+int mlx_rs_vmap(
+    mlx_vector_array* res, mlx_closure function, mlx_vector_array inputs, const int* axes,
+    size_t count);
+// Copies of a function's `outputs`, with rules for the transforms. Each rule is given the inputs
+// and then: `vjp` the cotangents and outputs, `jvp` the tangents, and `vmap` the outputs. Under
+// `vmap`, an array that is mapped has one more axis, its first, and so must each result.
+int mlx_rs_attach_rules(
+    mlx_vector_array* res, mlx_vector_array inputs, mlx_vector_array outputs, mlx_closure vjp,
+    mlx_closure jvp, mlx_closure vmap);
+
+// mlx_fast_scaled_dot_product_attention, with the scores in at least f32.
+int mlx_rs_attention(
+    mlx_array* res, mlx_array queries, mlx_array keys, mlx_array values, float scale,
+    const char* mask_mode, mlx_array mask, mlx_array sinks, bool force_fused, mlx_stream stream);
+
+// These fail with an MLX that is too old to have them. An empty handle is an absent argument.
+// `inputs` are the queries, keys, values, gates and beta. It gives the output and the new state.
+int mlx_rs_gated_delta_update(
+    mlx_vector_array* res, mlx_vector_array inputs, mlx_array state, mlx_array mask,
+    mlx_stream stream);
+// The values, their first positions, the inverse and the counts.
+int mlx_rs_unique(mlx_vector_array* res, mlx_array a, int size, mlx_array fill, mlx_stream stream);
+// The signal is row-major, and padded already.
+int mlx_rs_stft(
+    mlx_array* res, mlx_array signal, int n_fft, int hop_length, mlx_array window,
+    mlx_fft_norm norm, bool onesided, mlx_stream stream);
+int mlx_rs_istft(
+    mlx_array* res, mlx_array frames, int n_fft, int hop_length, mlx_array window, bool center,
+    mlx_fft_norm norm, bool onesided, mlx_optional_int length, mlx_stream stream);
 
 // The completion of one scheduled evaluation.
 typedef struct mlx_rs_event_ {

@@ -117,7 +117,8 @@ fn deep_graphs_work_on_a_small_stack() -> Result<()> {
         assert!(graph_to_text(&deep(&one)?, &[])?.lines().count() > 50_000);
         // The deepest that is allowed, in the transform with the largest frames.
         assert!(compile(|x| chain(x, 400_000)).call(&one)?.shape().is_empty());
-        assert_error(grad(|x| chain(x, 400_001), &one), &["400001", "too deep"]);
+        assert_error(compile(|x| chain(x, 400_001)).call(&one), &["400001", "too deep"]);
+        assert_eq!(grad(|x| chain(x, 400_001), &one)?.item::<f32>()?, -1.0);
         Ok(())
     };
     // A process of its own, because it holds the lock for seconds.

@@ -7,6 +7,7 @@ mod auto_traits;
 mod autodiff;
 mod build_plan;
 mod compile;
+mod composition;
 mod custom;
 mod devices;
 mod exit;

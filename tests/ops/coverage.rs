@@ -35,6 +35,11 @@ const UNBOUND: &[(&str, &str)] = &[
         "built from `sum`, so that half precision is added up in `f32`",
         "trace trace_axes vecdot",
     ),
+    (
+        "the shim has its own, which mend MLX's rules and keep attention's scores in `f32`",
+        "vjp jvp value_and_grad detail_vmap_* checkpoint custom_function
+         fast_scaled_dot_product_attention",
+    ),
     ("`set_compile_mode` covers it", "enable_compile disable_compile"),
     (
         "files are read and written in Rust",
@@ -67,7 +72,7 @@ const UNBOUND: &[(&str, &str)] = &[
          stream_set string_new string_set map_string_to_array_set",
     ),
     (
-        "closures are made with a payload, and MLX is what calls the rules",
+        "closures are made with a payload, and the shim's rules are plain closures",
         "closure_new* closure_set closure_kwargs_* closure_value_and_grad_* closure_custom_*",
     ),
     (

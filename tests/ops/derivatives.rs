@@ -1,6 +1,6 @@
 //! Gradients and batches of the operations whose rules in MLX crash or give wrong values.
 
-use mlx_rs::ops::{PadMode, PadOptions};
+use mlx_rs::ops::{GatherMmOptions, GatherQmmOptions, PadMode, PadOptions, Quantization};
 use mlx_rs::prelude::*;
 use mlx_rs::transforms::{VmapOptions, checkpoint};
 
@@ -120,4 +120,47 @@ fn the_parts_of_a_reversed_view_keep_their_elements() -> Result<()> {
     assert_eq!((&parts[0] * 10 + &parts[1])?.to_vec::<f32>()?, [42.0, 31.0]);
     assert_eq!(reversed.roll(1, 0)?.to_vec::<f32>()?, [1.0, 4.0, 3.0, 2.0]);
     Ok(())
+}
+
+/// Checks the gradient of a function that is linear in `x` against its values at unit vectors.
+fn assert_linear_gradient(function: impl Fn(&Array) -> Result<Array>, x: &Array) -> Result<()> {
+    let total = |x: &Array| {
+        let y = function(x)?.reshape(-1)?;
+        (&y * ops::arange(0, y.dim(0)?, 1, y.dtype())?.cos())?.sum(..)
+    };
+    let (units, origin) = (ops::identity(x.size() as i32, x.dtype())?, total(&x.zeros_like()?)?);
+    for (at, found) in (0..).zip(grad(total, x)?.to_vec::<f32>()?) {
+        let expected: f32 = (total(&units.get(at)?.reshape(x.shape())?)? - &origin)?.item()?;
+        assert!((found - expected).abs() < 2e-3, "element {at} is {found}, not {expected}");
+    }
+    Ok(())
+}
+
+#[test]
+fn gathered_products_have_gradients_for_any_sorted_indices_and_layout() -> Result<()> {
+    let wave = |shape: &[i32]| {
+        ops::arange(0, shape.iter().product::<i32>(), 1, Dtype::Float32)?.sin()?.reshape(shape)
+    };
+    let (picks, sorted) =
+        (Array::from_slice(&[0, 0, 2], 3)?, GatherMmOptions::new().sorted_indices(true));
+    let cases = [
+        (wave(&[3, 2, 2])?, sorted.clone().lhs_indices(&picks)),
+        (wave(&[3, 2, 2])?, sorted.clone().rhs_indices(&picks)),
+        (wave(&[2, 2])?, sorted.rhs_indices(&picks)),
+    ];
+    let b = wave(&[3, 2, 3])?;
+    for (a, options) in cases {
+        assert_linear_gradient(|a| ops::gather_mm(a, &b, options.clone()), &a)?;
+        assert_linear_gradient(|b| ops::gather_mm(&a, b, options.clone()), &b)?;
+    }
+
+    // Square, so that MLX's rule for transposed weights would fit.
+    let format = Quantization::affine(32, 4)?;
+    let (packed, scales, biases) = ops::quantize(&wave(&[3, 32, 32])?, format)?;
+    let (x, options) =
+        (wave(&[3, 1, 32])?, GatherQmmOptions::from(format).transpose(false).rhs_indices(&picks));
+    assert_linear_gradient(
+        |scales| ops::gather_qmm(&x, &packed, scales, biases.as_ref(), options.clone()),
+        &scales,
+    )
 }

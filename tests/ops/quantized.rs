@@ -33,7 +33,11 @@ fn check_format(c: &mut Cases, format: Quantization) {
     let biases = biases.as_ref();
     let second = |array: &Array| array.get(1).unwrap();
 
-    c.check(&format!("quantize {format}"), || ops::quantize(w, format));
+    c.check(&format!("quantize {format}"), || {
+        let (packed, scales, biases) = ops::quantize(w, format)?;
+        let is_fp4 = !is_affine && format.bits() == 4;
+        Ok((if is_fp4 { without_negative_zeros(&packed)? } else { packed }, scales, biases))
+    });
     let mut check = |case: &str, result: Result<Array>| {
         c.check_within(&format!("{case} {format}"), TOLERANCE, || result);
     };
@@ -58,6 +62,13 @@ fn check_format(c: &mut Cases, format: Quantization) {
         let from_packed = ops::qqmm(x, one, its_scales, format.mode())?;
         Ok((from_packed, ops::qqmm(x, &second(w), None, format.mode())?))
     });
+}
+
+/// CUDA keeps the sign of a 4-bit float that rounds to zero, and the CPU does not.
+fn without_negative_zeros(packed: &Array) -> Result<Array> {
+    let shifted = |by: i32| packed.left_shift(by);
+    let has_magnitude = shifted(1)?.bitwise_or(shifted(2))?.bitwise_or(shifted(3))?;
+    packed.bitwise_and(has_magnitude.bitwise_or(0x7777_7777)?)
 }
 
 fn check_global_scales(c: &mut Cases) {

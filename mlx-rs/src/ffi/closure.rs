@@ -6,7 +6,7 @@ use std::mem::{self, ManuallyDrop};
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicPtr, Ordering};
-use std::{ptr, slice, thread};
+use std::{ptr, thread};
 
 use mlx_sys::{self as sys, mlx_vector_array};
 use parking_lot::Mutex;
@@ -17,16 +17,9 @@ use super::lock::{lock, try_lock};
 use super::transforms::{Keywords, keyword_get};
 use crate::error::{Error, Result, invalid};
 
-/// What MLX passes to a callback. The parts that a kind of callback lacks are empty.
-#[derive(Default)]
+/// What MLX passes to a callback.
 pub(crate) struct Call<'a> {
     pub(crate) inputs: Arrays,
-    /// The cotangents of a vjp rule, or the tangents of a jvp rule.
-    pub(crate) derivatives: Arrays,
-    /// The function's outputs, in a vjp rule.
-    pub(crate) outputs: Arrays,
-    /// Which inputs have tangents in a jvp rule, or each input's mapped axis in a vmap rule.
-    pub(crate) numbers: &'a [i32],
     keywords: Option<&'a Keywords>,
 }
 
@@ -99,12 +92,6 @@ closures! {
     Closure(mlx_closure) = mlx_closure_new_func_payload(positional), freed by mlx_closure_free;
     KeywordClosure(mlx_closure_kwargs) = mlx_closure_kwargs_new_func_payload(with_keywords),
         freed by mlx_closure_kwargs_free;
-    VjpRule(mlx_closure_custom) = mlx_closure_custom_new_func_payload(vjp_rule),
-        freed by mlx_closure_custom_free;
-    JvpRule(mlx_closure_custom_jvp) = mlx_closure_custom_jvp_new_func_payload(jvp_rule),
-        freed by mlx_closure_custom_jvp_free;
-    VmapRule(mlx_closure_custom_vmap) = mlx_closure_custom_vmap_new_func_payload(vmap_rule),
-        freed by mlx_closure_custom_vmap_free;
 }
 
 unsafe extern "C" fn release(payload: *mut c_void) {
@@ -118,97 +105,51 @@ unsafe extern "C" fn release(payload: *mut c_void) {
     }));
 }
 
-/// The arguments of one call from C, all borrowed for its duration. Absent ones are zeros.
-#[derive(Default)]
-struct RawCall {
-    lists: [mlx_vector_array; 3],
-    numbers: Option<(*const c_int, usize)>,
-    keywords: Option<sys::mlx_map_string_to_array>,
-}
-
-impl RawCall {
-    /// Stores the outputs in `result` and returns their count, or parks the failure.
-    ///
-    /// # Safety
-    /// The arguments are those that mlx-c gave to a trampoline.
-    unsafe fn dispatch(self, payload: *mut c_void, result: *mut mlx_vector_array) -> Option<usize> {
-        let run = || {
-            let read = |list: mlx_vector_array| match list.ctx.is_null() {
-                true => Ok(Vec::new()),
-                false => ManuallyDrop::new(ArrayList(list)).to_vec(),
-            };
-            let [inputs, derivatives, outputs] = self.lists.map(read);
-            let keywords = self.keywords.map(|map| ManuallyDrop::new(Keywords(map)));
-            // SAFETY: the payload is our callback, and a non-zero length comes with its numbers.
-            let (callback, numbers) = unsafe {
-                let numbers = self.numbers.filter(|&(_, length)| length > 0);
-                let numbers = numbers.map(|(first, length)| slice::from_raw_parts(first, length));
-                (&*payload.cast::<Callback>(), numbers.unwrap_or_default())
-            };
-            let (inputs, derivatives, outputs) = (inputs?, derivatives?, outputs?);
-            let keywords = keywords.as_deref();
-            let results = callback(Call { inputs, derivatives, outputs, numbers, keywords })?;
-            let mut list = ArrayList::new(&results)?;
-            // SAFETY: `result` points to an empty handle, which we free in exchange for ours.
-            mem::swap(unsafe { &mut *result }, &mut list.0);
-            Ok(results.len())
-        };
-        *PARKED.lock() = Some(match panic::catch_unwind(AssertUnwindSafe(run)) {
-            Ok(Ok(count)) => return Some(count),
-            Ok(Err(error)) => Failure::Error(error),
-            Err(payload) => Failure::Panic(payload),
-        });
-        None
-    }
-}
-
-/// Defines the C functions that differ only in how their arguments fill a [`RawCall`].
-macro_rules! trampolines {
-    ($(fn $name:ident($($argument:ident: $type:ty),+) => $call:expr;)+) => {$(
-        unsafe extern "C" fn $name(
-            result: *mut mlx_vector_array,
-            $($argument: $type,)+
-            payload: *mut c_void,
-        ) -> c_int {
-            // SAFETY: the arguments are passed on as mlx-c gave them.
-            unsafe { $call.dispatch(payload, result) }.is_none().into()
-        }
-    )+};
-}
-
-const ABSENT: mlx_vector_array = mlx_vector_array { ctx: ptr::null_mut() };
-
-trampolines! {
-    fn positional(inputs: mlx_vector_array) => {
-        RawCall { lists: [inputs, ABSENT, ABSENT], ..RawCall::default() }
-    };
-    fn with_keywords(inputs: mlx_vector_array, map: sys::mlx_map_string_to_array) => {
-        RawCall { lists: [inputs, ABSENT, ABSENT], keywords: Some(map), numbers: None }
-    };
-    fn vjp_rule(inputs: mlx_vector_array, cotangents: mlx_vector_array, outputs: mlx_vector_array) => {
-        RawCall { lists: [inputs, cotangents, outputs], ..RawCall::default() }
-    };
-    fn jvp_rule(inputs: mlx_vector_array, tangents: mlx_vector_array, at: *const c_int, n: usize) => {
-        RawCall { lists: [inputs, tangents, ABSENT], numbers: Some((at, n)), keywords: None }
-    };
-}
-
-/// Our vmap rules always return the mapped axis first.
-unsafe extern "C" fn vmap_rule(
+/// Stores the callback's outputs in `result`, or parks its failure. Returns mlx-c's status.
+///
+/// # Safety
+/// The arguments are those that mlx-c gave to a trampoline, and are borrowed for this call.
+unsafe fn dispatch(
     result: *mut mlx_vector_array,
-    result_axes: *mut sys::mlx_vector_int,
     inputs: mlx_vector_array,
-    axes: *const c_int,
-    count: usize,
+    keywords: Option<sys::mlx_map_string_to_array>,
     payload: *mut c_void,
 ) -> c_int {
-    let call =
-        RawCall { lists: [inputs, ABSENT, ABSENT], numbers: Some((axes, count)), keywords: None };
-    // SAFETY: the arguments are passed on as mlx-c gave them, and the zeros are copied.
-    unsafe {
-        let Some(outputs) = call.dispatch(payload, result) else { return 1 };
-        sys::mlx_vector_int_set_data(result_axes, vec![0; outputs].as_mut_ptr(), outputs)
-    }
+    let run = || {
+        let inputs = ManuallyDrop::new(ArrayList(inputs)).to_vec()?;
+        let keywords = keywords.map(|map| ManuallyDrop::new(Keywords(map)));
+        // SAFETY: the payload is our callback.
+        let callback = unsafe { &*payload.cast::<Callback>() };
+        let mut list = ArrayList::new(callback(Call { inputs, keywords: keywords.as_deref() })?)?;
+        // SAFETY: `result` points to an empty handle, which we free in exchange for ours.
+        mem::swap(unsafe { &mut *result }, &mut list.0);
+        Ok(())
+    };
+    *PARKED.lock() = Some(match panic::catch_unwind(AssertUnwindSafe(run)) {
+        Ok(Ok(())) => return 0,
+        Ok(Err(error)) => Failure::Error(error),
+        Err(payload) => Failure::Panic(payload),
+    });
+    1
+}
+
+unsafe extern "C" fn positional(
+    result: *mut mlx_vector_array,
+    inputs: mlx_vector_array,
+    payload: *mut c_void,
+) -> c_int {
+    // SAFETY: the arguments are passed on as mlx-c gave them.
+    unsafe { dispatch(result, inputs, None, payload) }
+}
+
+unsafe extern "C" fn with_keywords(
+    result: *mut mlx_vector_array,
+    inputs: mlx_vector_array,
+    keywords: sys::mlx_map_string_to_array,
+    payload: *mut c_void,
+) -> c_int {
+    // SAFETY: the arguments are passed on as mlx-c gave them.
+    unsafe { dispatch(result, inputs, Some(keywords), payload) }
 }
 
 bind! { plain:

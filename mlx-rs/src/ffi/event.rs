@@ -8,7 +8,6 @@ use crate::error::Result;
 
 thread_local! {
     static TRACING: Cell<bool> = const { Cell::new(false) };
-    static MAPPING: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Runs a transform. Inside it MLX evaluates only synchronously.
@@ -18,15 +17,6 @@ pub(crate) fn tracing<R>(transform: impl FnOnce() -> R) -> R {
 
 pub(crate) fn is_tracing() -> bool {
     TRACING.get()
-}
-
-/// Runs the function that `vmap` traces.
-pub(crate) fn mapping<R>(function: impl FnOnce() -> R) -> R {
-    context::with_local(&MAPPING, true, function)
-}
-
-pub(crate) fn is_mapping() -> bool {
-    MAPPING.get()
 }
 
 handle!(Pending(mlx_rs_event), freed by mlx_rs_event_free);

@@ -14,6 +14,14 @@ bind! { on_stream:
     fn ifftn = mlx_fft_ifftn(a: &Array, n: &[i32], axes: &[i32], norm: u32) -> Array;
     fn ifftshift = mlx_fft_ifftshift(a: &Array, axes: &[i32]) -> Array;
     fn irfftn = mlx_fft_irfftn(a: &Array, n: &[i32], axes: &[i32], norm: u32) -> Array;
+    fn istft = mlx_rs_istft(
+        frames: &Array, n_fft: i32, hop_length: i32, window: Option<&Array>, center: bool,
+        norm: u32, onesided: bool, length: Option<i32>
+    ) -> Array;
     fn rfftfreq = mlx_fft_rfftfreq(n: i32, d: f64) -> Array;
     fn rfftn = mlx_fft_rfftn(a: &Array, n: &[i32], axes: &[i32], norm: u32) -> Array;
+    fn stft = mlx_rs_stft(
+        signal: &Array, n_fft: i32, hop_length: i32, window: Option<&Array>, norm: u32,
+        onesided: bool
+    ) -> Array;
 }

@@ -279,6 +279,7 @@ bind! { on_stream:
     fn triu = mlx_triu(x: &Array, k: i32) -> Array;
     fn trunc = mlx_trunc(a: &Array) -> Array;
     fn unflatten = mlx_unflatten(a: &Array, axis: i32, shape: &[i32]) -> Array;
+    fn unique = mlx_rs_unique(a: &Array, size: i32, fill: Option<&Array>) -> Arrays;
     fn unstack_axis = mlx_unstack_axis(a: &Array, axis: i32) -> Arrays;
     fn var_axes = mlx_var_axes(a: &Array, axes: &[i32], keepdims: bool, ddof: i32) -> Array;
     fn view = mlx_view(a: &Array, dtype: Dtype) -> Array;

@@ -1,4 +1,4 @@
-//! `transforms.h`, `compile.h`, `export.h` and `graph_utils.h`.
+//! The shim's transforms, `compile.h`, `export.h` and `graph_utils.h`.
 
 use std::cell::Cell;
 use std::path::Path;
@@ -7,10 +7,9 @@ use mlx_sys as sys;
 
 use super::array::{Array, ArrayList, Arrays};
 use super::bind::{bind, handle};
-use super::closure::{Closure, JvpRule, KeywordClosure, VjpRule, VmapRule};
+use super::closure::{Closure, KeywordClosure};
 use crate::error::Result;
 
-handle!(Gradient(mlx_closure_value_and_grad), freed by mlx_closure_value_and_grad_free);
 handle!(Keywords(mlx_map_string_to_array), freed by mlx_map_string_to_array_free);
 handle!(Exporter(mlx_function_exporter), freed by mlx_function_exporter_free);
 handle!(Imported(mlx_imported_function), freed by mlx_imported_function_free);
@@ -61,28 +60,13 @@ bind! { returning:
 }
 
 bind! { plain:
-    fn gradient_of = mlx_value_and_grad(function: &Closure, arguments: &[i32]) -> Gradient;
-    fn grad = mlx_closure_value_and_grad_apply(
-        gradient: &Gradient, inputs: &ArrayList
+    fn differentiate = mlx_rs_differentiate(
+        function: &Closure, inputs: &ArrayList, seeds: &ArrayList, reverse: bool
     ) -> (Arrays, Arrays);
-    fn vjp = mlx_vjp(
-        function: &Closure, inputs: &ArrayList, cotangents: &ArrayList
-    ) -> (Arrays, Arrays);
-    fn jvp = mlx_jvp(
-        function: &Closure, inputs: &ArrayList, tangents: &ArrayList
-    ) -> (Arrays, Arrays);
-    fn vmap_trace = mlx_detail_vmap_trace(
-        function: &Closure, inputs: &ArrayList, in_axes: &[i32]
-    ) -> (ArrayList, ArrayList);
-    fn vmap = mlx_detail_vmap_replace(
-        inputs: &ArrayList, traced_inputs: &ArrayList, traced_outputs: &ArrayList,
-        in_axes: &[i32], out_axes: &[i32]
+    fn vmap = mlx_rs_vmap(function: &Closure, inputs: &ArrayList, axes: &[i32]) -> Arrays;
+    fn custom_function = mlx_rs_attach_rules(
+        inputs: &ArrayList, outputs: &ArrayList, vjp: &Closure, jvp: &Closure, vmap: &Closure
     ) -> Arrays;
-    fn guard_batching = mlx_rs_graph_guard_batching(outputs: &ArrayList, inputs: &ArrayList) -> ();
-    fn checkpoint = mlx_checkpoint(function: &Closure) -> Closure;
-    fn custom_function = mlx_custom_function(
-        function: &Closure, vjp: Option<&VjpRule>, jvp: Option<&JvpRule>, vmap: Option<&VmapRule>
-    ) -> Closure;
 
     fn compile = mlx_detail_compile(
         function: &Closure, id: usize, shapeless: bool, constants: &[u64]
@@ -108,5 +92,6 @@ bind! { plain:
     fn set_name = mlx_node_namer_set_name(namer: &Namer, array: &Array, name: &str) -> ();
     fn graph_text = mlx_rs_graph_text(namer: &Namer, outputs: &ArrayList, dot: bool) -> String;
     fn graph_depth = mlx_rs_graph_depth(outputs: &ArrayList, inputs: &ArrayList) -> usize;
-    fn pack_constants = mlx_rs_graph_pack_constants(outputs: &ArrayList) -> ();
+    fn prepare_export = mlx_rs_graph_prepare_export(outputs: &ArrayList) -> ();
+    fn prepare_fusion = mlx_rs_graph_prepare_fusion(outputs: &ArrayList) -> ();
 }

@@ -53,7 +53,8 @@ pub fn solve_triangular(
     on_triangle(a, options.into(), |a, upper| ffi::solve_triangular(a, b, upper))
 }
 
-/// Clears the other triangle first, because under `vmap` MLX inverts the whole matrix.
+/// Clears the other triangle first, because MLX's own `vmap` inverts the whole matrix, and an
+/// exported function may meet it.
 fn on_triangle(
     a: &Array,
     options: TriangleOptions,

@@ -1,6 +1,6 @@
 //! Derivatives.
 
-use super::trace::{Once, check_shapes, rebuild, transform, varies, with_closure, zeros_like};
+use super::trace::{Flat, Once, check_shapes, rebuild, transform, with_closure};
 use crate::array::Array;
 use crate::error::{Result, ensure, invalid};
 use crate::ffi::{self, ArrayList};
@@ -40,7 +40,7 @@ pub fn value_and_grad<X: Tree + Clone, Y: Tree>(
 ) -> Result<(Y, X)> {
     let mut once = Once::new(function);
     let flat = &mut |arrays| once.call(&rebuild(input, arrays)?);
-    let (outputs, gradients) = value_and_grad_flat(flat, &Inputs(tree::leaves(input)))?;
+    let (outputs, gradients) = value_and_grad_flat(flat, &tree::leaves(input))?;
     Ok((once.finish(outputs)?, rebuild(input, gradients)?))
 }
 
@@ -54,8 +54,7 @@ pub fn vjp<X: Tree + Clone, Y: Tree>(
 ) -> Result<(Y, X)> {
     let mut once = Once::new(function);
     let flat = &mut |arrays| once.call(&rebuild(input, arrays)?);
-    let (outputs, products) =
-        vjp_flat(flat, &Inputs(tree::leaves(input)), &tree::leaves(cotangent))?;
+    let (outputs, products) = vjp_flat(flat, &tree::leaves(input), &tree::leaves(cotangent))?;
     Ok((once.finish(outputs)?, rebuild(input, products)?))
 }
 
@@ -69,93 +68,57 @@ pub fn jvp<X: Tree + Clone, Y: Tree + Clone>(
 ) -> Result<(Y, Y)> {
     let mut once = Once::new(function);
     let flat = &mut |arrays| once.call(&rebuild(input, arrays)?);
-    let (outputs, products) = jvp_flat(flat, &Inputs(tree::leaves(input)), &tree::leaves(tangent))?;
+    let (outputs, products) = jvp_flat(flat, &tree::leaves(input), &tree::leaves(tangent))?;
     let output = once.finish(outputs)?;
     let product = rebuild(&output, products)?;
     Ok((output, product))
 }
 
-type Flat<'a> = &'a mut dyn FnMut(Vec<Array>) -> Result<Vec<Array>>;
 type Pair = (Vec<Array>, Vec<Array>);
 
-fn value_and_grad_flat(function: Flat<'_>, inputs: &Inputs) -> Result<Pair> {
-    let varied = inputs.select(&inputs.0)?;
-    let mut traced = |varied| {
-        let outputs = function(inputs.fill(varied, |array| Ok(array.clone()))?)?;
-        let value =
-            outputs.first().ok_or_else(|| invalid!("grad: the function returned no array"))?;
+fn value_and_grad_flat(function: Flat<'_>, inputs: &[Array]) -> Result<Pair> {
+    let mut traced = |inputs| {
+        let mut outputs = function(inputs)?;
+        let (value, auxiliary) = (outputs.split_first_mut())
+            .ok_or_else(|| invalid!("grad: the function returned no array"))?;
         let is_real_scalar = value.ndim() == 0 && value.dtype().is_float();
         ensure!(
             is_real_scalar,
             "grad: the function returned {}, not a real scalar",
             value.summary()
         );
+        for output in auxiliary {
+            *output = output.stop_gradient()?;
+        }
         Ok(outputs)
     };
-    let count = inputs.0.iter().filter(|array| varies(array)).count() as i32;
-    let (outputs, gradients) = match count {
-        0 => (traced(Vec::new())?, Vec::new()),
-        _ => transform(|| {
-            with_closure(&mut traced, |closure| {
-                let arguments: Vec<_> = (0..count).collect();
-                ffi::transforms::grad(&ffi::transforms::gradient_of(closure, &arguments)?, &varied)
-            })
-        })?,
-    };
-    Ok((outputs, inputs.gradients(gradients)?))
+    differentiate(&mut traced, inputs, &[Array::scalar(1.0f32)?], true)
 }
 
-fn vjp_flat(function: Flat<'_>, inputs: &Inputs, cotangents: &[Array]) -> Result<Pair> {
-    let mut traced = |varied| {
-        let outputs = function(inputs.fill(varied, |array| Ok(array.clone()))?)?;
+pub(super) fn vjp_flat(function: Flat<'_>, inputs: &[Array], cotangents: &[Array]) -> Result<Pair> {
+    let mut traced = |inputs| {
+        let outputs = function(inputs)?;
         check_shapes("the cotangent", cotangents, &outputs)?;
-        // MLX skips the cotangent of an output that is repeated or has its gradient stopped.
-        outputs.iter().map(ffi::ops::copy).collect()
+        Ok(outputs)
     };
-    let (varied, cotangents) = (inputs.select(&inputs.0)?, ArrayList::new(cotangents)?);
-    let (outputs, products) = transform(|| {
-        with_closure(&mut traced, |closure| ffi::transforms::vjp(closure, &varied, &cotangents))
-    })?;
-    Ok((outputs, inputs.gradients(products)?))
+    differentiate(&mut traced, inputs, cotangents, true)
 }
 
-fn jvp_flat(function: Flat<'_>, inputs: &Inputs, tangents: &[Array]) -> Result<Pair> {
-    check_shapes("the tangent", tangents, &inputs.0)?;
-    let cast = |(tangent, input): (_, &Array)| ffi::ops::astype(tangent, input.dtype());
-    let tangents = tangents.iter().zip(&inputs.0).map(cast).collect::<Result<Vec<_>>>()?;
-    let mut traced = |varied| function(inputs.fill(varied, |array| Ok(array.clone()))?);
-    let (varied, tangents) = (inputs.select(&inputs.0)?, inputs.select(&tangents)?);
+pub(super) fn jvp_flat(function: Flat<'_>, inputs: &[Array], tangents: &[Array]) -> Result<Pair> {
+    check_shapes("the tangent", tangents, inputs)?;
+    differentiate(function, inputs, tangents, false)
+}
+
+fn differentiate(
+    function: Flat<'_>,
+    inputs: &[Array],
+    seeds: &[Array],
+    reverse: bool,
+) -> Result<Pair> {
+    let (inputs, seeds) = (ArrayList::new(inputs)?, ArrayList::new(seeds)?);
     transform(|| {
-        with_closure(&mut traced, |closure| ffi::transforms::jvp(closure, &varied, &tangents))
+        with_closure(function, |closure| {
+            ffi::transforms::differentiate(closure, &inputs, &seeds, reverse)
+        })
     })
-}
-
-/// A function's inputs. MLX is shown only those that vary: it refuses a derivative by indices.
-struct Inputs(Vec<Array>);
-
-impl Inputs {
-    /// From one array for each input, those of the inputs that vary.
-    fn select(&self, arrays: &[Array]) -> Result<ArrayList> {
-        let pairs = self.0.iter().zip(arrays);
-        ArrayList::new(pairs.filter(|(input, _)| varies(input)).map(|(_, array)| array))
-    }
-
-    /// The reverse of `select`, with `constant` of each input that does not vary.
-    fn fill(
-        &self,
-        varied: Vec<Array>,
-        constant: fn(&Array) -> Result<Array>,
-    ) -> Result<Vec<Array>> {
-        let mut varied = varied.into_iter();
-        let next = |input| varies(input).then(|| varied.next()).flatten();
-        (self.0.iter().map(next).zip(&self.0))
-            .map(|(array, input)| array.map_or_else(|| constant(input), Ok))
-            .collect()
-    }
-
-    fn gradients(&self, varied: Vec<Array>) -> Result<Vec<Array>> {
-        let gradients = self.fill(varied, zeros_like)?;
-        check_shapes("the gradient that MLX derived", &gradients, &self.0)?;
-        Ok(gradients)
-    }
 }

@@ -8,7 +8,7 @@ use std::{fmt, mem};
 
 use parking_lot::Mutex;
 
-use super::trace::{hollow, rebuild, transform, with_closure};
+use super::trace::{Flat, build_graph, hollow, rebuild, recursive_transform, with_closure};
 use crate::array::Array;
 use crate::backend::{self, Source};
 use crate::device::{Device, DeviceKind};
@@ -223,20 +223,16 @@ struct Trace {
 }
 
 impl Trace {
-    fn run(
-        &self,
-        function: &mut dyn FnMut(Vec<Array>) -> Result<Vec<Array>>,
-        inputs: &ArrayList,
-        shapeless: bool,
-    ) -> Result<Vec<Array>> {
+    fn run(&self, function: Flat<'_>, inputs: &ArrayList, shapeless: bool) -> Result<Vec<Array>> {
         raw::set_compile_mode(match mode() {
             CompileMode::Enabled => raw::MODE_ENABLED,
             CompileMode::NoFuse => raw::MODE_NO_FUSE,
             CompileMode::NoSimplify => raw::MODE_NO_SIMPLIFY,
             CompileMode::Disabled => raw::MODE_DISABLED,
         })?;
+        let mut traced = |inputs| build_graph(inputs, &mut *function, raw::prepare_fusion);
         let mut apply = || {
-            with_closure(function, |closure| {
+            with_closure(&mut traced, |closure| {
                 ffi::closure::apply(&raw::compile(closure, self.id, shapeless, &[])?, inputs)
             })
         };
@@ -246,7 +242,7 @@ impl Trace {
             return ffi::event::tracing(apply);
         }
         let mut attempt = Attempt { id: self.id, cache: Some(TraceCache::of_this_thread()?) };
-        let outputs = transform(&mut apply)?;
+        let outputs = recursive_transform(&mut apply)?;
         self.threads.lock().extend(attempt.cache.take().map(|cache| (thread, cache)));
         Ok(outputs)
     }

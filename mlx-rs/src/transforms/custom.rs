@@ -1,14 +1,14 @@
 //! Functions that carry their own rules for other transforms.
 
 use std::fmt;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
-use super::trace::{build_graph, check_shapes, hollow, rebuild, varies, zeros_like};
+use super::rules::{Rule, Rules};
+use super::trace::{check_shapes, hollow, rebuild};
 use crate::array::Array;
 use crate::dtype::Dtype;
 use crate::error::{Result, ensure, invalid};
 use crate::ffi;
-use crate::ffi::closure::{Call, Callback, Closure, JvpRule, VjpRule, VmapRule};
 use crate::random::state as random;
 use crate::tree::{self, Tree};
 
@@ -29,8 +29,7 @@ where
     X: Tree + Clone + Send + Sync + 'static,
     Y: Tree + Clone + Send + Sync + 'static,
 {
-    let site = CallSite::new(Arc::new(function), input)?;
-    site.apply(&ffi::transforms::checkpoint(&site.forward()?)?, input)
+    CustomFunction::new(function).call(input)
 }
 
 /// A function with hand-written rules for [`vjp`](super::vjp), [`jvp`](super::jvp) or
@@ -79,7 +78,7 @@ where
     }
 
     /// Sets the rule that takes a batched input and the mapped axis of each of its arrays, and
-    /// returns the output with the mapped axis first.
+    /// returns the output with the mapped axis first. The other rules still hold for the result.
     pub fn vmap(
         self,
         rule: impl Fn(&X, &[Option<i32>]) -> Result<Y> + Send + Sync + 'static,
@@ -89,12 +88,31 @@ where
 
     /// Runs the function.
     pub fn call(&self, input: &X) -> Result<Y> {
-        let site = CallSite::new(self.forward.clone(), input)?;
-        let vjp = site.callback(&self.vjp, CallSite::run_vjp).map(VjpRule::new).transpose()?;
-        let jvp = site.callback(&self.jvp, CallSite::run_jvp).map(JvpRule::new).transpose()?;
-        let vmap = site.callback(&self.vmap, CallSite::run_vmap).map(VmapRule::new).transpose()?;
-        let (vjp, jvp, vmap) = (vjp.as_ref(), jvp.as_ref(), vmap.as_ref());
-        site.apply(&ffi::transforms::custom_function(&site.forward()?, vjp, jvp, vmap)?, input)
+        let _guard = ffi::lock();
+        let (key, mut inputs) = (random::state()?, tree::leaves(input));
+        let (output, draws) = random::drawing_from(key.clone(), || (self.forward)(input));
+        let mut output = output?;
+        random::advance(draws)?;
+        let outputs = tree::leaves(&output);
+        ensure!(!outputs.is_empty(), "a custom or checkpointed function must return an array");
+
+        let site = Arc::new(CallSite {
+            input: hollow(input)?,
+            input_count: inputs.len(),
+            output: hollow(&output)?,
+            layouts: outputs.iter().map(|array| (array.shape().to_vec(), array.dtype())).collect(),
+        });
+        let rules = Rules {
+            forward: site.rule(&self.forward, CallSite::run),
+            vjp: self.vjp.as_ref().map(|rule| site.rule(rule, CallSite::run_vjp)),
+            jvp: self.jvp.as_ref().map(|rule| site.rule(rule, CallSite::run_jvp)),
+            vmap: self.vmap.clone().map(|rule| {
+                Arc::new(move |arrays, mapped: &_| site.run_vmap(&*rule, arrays, mapped)) as _
+            }),
+        };
+        inputs.push(key);
+        tree::set_leaves(&mut output, rules.attach(&inputs, &outputs)?)?;
+        Ok(output)
     }
 }
 
@@ -104,17 +122,12 @@ impl<X, Y> fmt::Debug for CustomFunction<X, Y> {
     }
 }
 
-/// One call, which lives in the graph. To MLX its inputs are the tree's arrays, then a random key.
+/// The forms of one call's trees. Its rules' inputs are the tree's arrays, and then a random key.
 struct CallSite<X, Y> {
-    function: Arc<Forward<X, Y>>,
     input: X,
-    first_run: OnceLock<FirstRun<Y>>,
-}
-
-struct FirstRun<Y> {
+    input_count: usize,
     output: Y,
     layouts: Vec<(Vec<i32>, Dtype)>,
-    draws: usize,
 }
 
 impl<X, Y> CallSite<X, Y>
@@ -122,88 +135,52 @@ where
     X: Tree + Clone + Send + Sync + 'static,
     Y: Tree + Clone + Send + Sync + 'static,
 {
-    fn new(function: Arc<Forward<X, Y>>, input: &X) -> Result<Arc<Self>> {
-        Ok(Arc::new(Self { function, input: hollow(input)?, first_run: OnceLock::new() }))
-    }
-
-    fn forward(self: &Arc<Self>) -> Result<Closure> {
-        let site = self.clone();
-        Closure::new(Box::new(move |call| build_graph(call.inputs, |arrays| site.run(arrays))))
-    }
-
-    fn callback<R: Send + Sync + ?Sized + 'static>(
+    fn rule<R: Send + Sync + ?Sized + 'static>(
         self: &Arc<Self>,
-        rule: &Option<Arc<R>>,
-        run: fn(&Self, &R, Call<'_>) -> Result<Vec<Array>>,
-    ) -> Option<Callback> {
-        let (site, rule) = (self.clone(), rule.clone()?);
-        Some(Box::new(move |call| run(&site, &rule, call)))
+        rule: &Arc<R>,
+        run: fn(&Self, &R, Vec<Array>) -> Result<Vec<Array>>,
+    ) -> Arc<Rule> {
+        let (site, rule) = (self.clone(), rule.clone());
+        Arc::new(move |arrays| run(&site, &rule, arrays))
     }
 
-    fn apply(&self, closure: &Closure, input: &X) -> Result<Y> {
-        let _guard = ffi::lock();
-        ffi::context::current()?;
-        let mut inputs = tree::collect_arrays(&input)?;
-        inputs.push(&random::state()?)?;
-        let outputs = ffi::closure::apply(closure, &inputs)?;
-        let first_run = self.first_run()?;
-        random::advance(first_run.draws)?;
-        rebuild(&first_run.output, outputs)
+    fn run(&self, function: &Forward<X, Y>, mut arrays: Vec<Array>) -> Result<Vec<Array>> {
+        let (input, key) = self.take_input(&mut arrays)?;
+        let (output, _) = random::drawing_from(key, || function(&input));
+        self.conform("the function's second result", &output?, None)
     }
 
-    fn run(&self, arrays: Vec<Array>) -> Result<Vec<Array>> {
-        // MLX's default rules differentiate by every input, and fail on indices and keys.
-        let hold = |array| if varies(&array) { Ok(array) } else { ffi::ops::stop_gradient(&array) };
-        let (input, key) = self.split(arrays.into_iter().map(hold).collect::<Result<_>>()?)?;
-        let (output, draws) = random::drawing_from(key, || (self.function)(&input));
-        let output = output?;
-        let outputs = tree::leaves(&output);
-        ensure!(!outputs.is_empty(), "a custom or checkpointed function must return an array");
-        if self.first_run.get().is_some() {
-            return self.conform("the function's second result", outputs, None);
-        }
-        let layouts = outputs.iter().map(|array| (array.shape().to_vec(), array.dtype())).collect();
-        let _ = self.first_run.set(FirstRun { output: hollow(&output)?, layouts, draws });
-        Ok(outputs)
+    fn run_vjp(&self, rule: &Vjp<X, Y>, mut arrays: Vec<Array>) -> Result<Vec<Array>> {
+        let (input, key) = self.take_input(&mut arrays)?;
+        let output = rebuild(&self.output, arrays.split_off(self.layouts.len()))?;
+        let mut products = tree::leaves(&rule(&input, &rebuild(&self.output, arrays)?, &output)?);
+        check_shapes("the custom vjp's result", &products, &tree::leaves(&input))?;
+        products.push(key.zeros_like()?);
+        Ok(products)
     }
 
-    fn run_vjp(&self, rule: &Vjp<X, Y>, call: Call<'_>) -> Result<Vec<Array>> {
-        let (input, key) = self.split(call.inputs)?;
-        let form = &self.first_run()?.output;
-        let (cotangent, output) = (rebuild(form, call.derivatives)?, rebuild(form, call.outputs)?);
-        let (products, inputs) = (rule(&input, &cotangent, &output)?, tree::leaves(&input));
-        let products = tree::leaves(&products);
-        check_shapes("the custom vjp's result", &products, &inputs)?;
-        let cast = |(product, input): (_, &Array)| ffi::ops::astype(product, input.dtype());
-        products.iter().zip(&inputs).map(cast).chain([zeros_like(&key)]).collect()
+    fn run_jvp(&self, rule: &Jvp<X, Y>, mut arrays: Vec<Array>) -> Result<Vec<Array>> {
+        let ((input, _), (tangent, _)) =
+            (self.take_input(&mut arrays)?, self.take_input(&mut arrays)?);
+        self.conform("the custom jvp's result", &rule(&input, &tangent)?, None)
     }
 
-    fn run_jvp(&self, rule: &Jvp<X, Y>, call: Call<'_>) -> Result<Vec<Array>> {
-        let mut given = call.numbers.iter().zip(call.derivatives).peekable();
-        let tangents = call.inputs.iter().zip(0..).map(|(input, position)| {
-            let tangent = given.next_if(|&(&at, _)| at == position);
-            tangent.map_or_else(|| zeros_like(input), |(_, tangent)| Ok(tangent))
-        });
-        let (tangent, _) = self.split(tangents.collect::<Result<_>>()?)?;
-        let (input, _) = self.split(call.inputs)?;
-        self.conform("the custom jvp's result", tree::leaves(&rule(&input, &tangent)?), None)
+    fn run_vmap(
+        &self,
+        rule: &Vmap<X, Y>,
+        mut arrays: Vec<Array>,
+        mapped: &[bool],
+    ) -> Result<Vec<Array>> {
+        let batch = mapped.iter().position(|&mapped| mapped).map(|first| arrays[first].shape()[0]);
+        let axes = mapped[..self.input_count].iter().map(|mapped| mapped.then_some(0));
+        let (input, _) = self.take_input(&mut arrays)?;
+        self.conform("the custom vmap's result", &rule(&input, &Vec::from_iter(axes))?, batch)
     }
 
-    fn run_vmap(&self, rule: &Vmap<X, Y>, call: Call<'_>) -> Result<Vec<Array>> {
-        let mut axes: Vec<_> =
-            call.numbers.iter().map(|&axis| (axis >= 0).then_some(axis)).collect();
-        axes.pop();
-        let batch = call.inputs.iter().zip(&axes).find_map(|(input, &axis)| Some(input.dim(axis?)));
-        let batch =
-            batch.ok_or_else(|| invalid!("vmap maps an array that a function captured"))??;
-        let (input, _) = self.split(call.inputs)?;
-        self.conform("the custom vmap's result", tree::leaves(&rule(&input, &axes)?), Some(batch))
-    }
-
-    /// MLX trusts a rule to return the shapes and dtypes that the rest of the graph was built on.
-    fn conform(&self, what: &str, arrays: Vec<Array>, batch: Option<i32>) -> Result<Vec<Array>> {
-        let layouts = &self.first_run()?.layouts;
-        let (count, needed) = (arrays.len(), layouts.len());
+    /// A rule must return the shapes and dtypes that the rest of the graph was built on.
+    fn conform(&self, what: &str, output: &Y, batch: Option<i32>) -> Result<Vec<Array>> {
+        let arrays = tree::leaves(output);
+        let (count, needed) = (arrays.len(), self.layouts.len());
         ensure!(count == needed, "{what} has {count} arrays, but needs {needed}");
         let conform = |(array, (shape, dtype)): (&Array, &(Vec<i32>, Dtype))| {
             let needed: Vec<_> = batch.into_iter().chain(shape.iter().copied()).collect();
@@ -212,17 +189,15 @@ where
                 "{what} has {}, but needs {needed:?}",
                 array.summary()
             );
-            ffi::ops::astype(array, *dtype)
+            array.astype(*dtype)
         };
-        arrays.iter().zip(layouts).map(conform).collect()
+        arrays.iter().zip(&self.layouts).map(conform).collect()
     }
 
-    fn split(&self, mut arrays: Vec<Array>) -> Result<(X, Array)> {
-        let key = arrays.pop().ok_or_else(|| invalid!("the random key is missing"))?;
-        Ok((rebuild(&self.input, arrays)?, key))
-    }
-
-    fn first_run(&self) -> Result<&FirstRun<Y>> {
-        self.first_run.get().ok_or_else(|| invalid!("the function did not run"))
+    /// Takes an input and its key from the front of `arrays`.
+    fn take_input(&self, arrays: &mut Vec<Array>) -> Result<(X, Array)> {
+        let mut taken: Vec<_> = arrays.drain(..=self.input_count).collect();
+        let key = taken.pop().ok_or_else(|| invalid!("the random key is missing"))?;
+        Ok((rebuild(&self.input, taken)?, key))
     }
 }

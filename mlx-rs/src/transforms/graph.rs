@@ -1,6 +1,6 @@
 //! Unevaluated graphs as text.
 
-use super::trace::{check_depth, transform};
+use super::trace::{check_depth, recursive_transform};
 use crate::array::Array;
 use crate::error::Result;
 use crate::ffi::{ArrayList, transforms as raw};
@@ -26,7 +26,7 @@ fn render(outputs: &ArrayList, names: &[(&str, &Array)], dot: bool) -> Result<St
         let escaped = name.escape_debug().to_string().replace("\\'", "'");
         raw::set_name(&namer, array, &escaped)?;
     }
-    transform(|| {
+    recursive_transform(|| {
         check_depth(outputs, &ArrayList::empty()?)?;
         raw::graph_text(&namer, outputs, dot)
     })

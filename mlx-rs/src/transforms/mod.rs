@@ -20,7 +20,8 @@
 //! - An `Err` or a panic comes out of the transform unchanged.
 //! - Under the derivatives, arrays can be read. Under [`vmap`], [`compile`] and
 //!   [`export_function`] they are placeholders, and reading one is an error.
-//! - The longest chain of operations that it builds may be 400,000 long, on any thread.
+//! - Under [`compile`] and [`export_function`], the longest chain of operations that it builds
+//!   may be 400,000 long, on any thread.
 
 mod autodiff;
 mod compile;
@@ -28,6 +29,8 @@ mod custom;
 mod eval;
 mod export;
 mod graph;
+mod mlxfn;
+mod rules;
 mod trace;
 mod vmap;
 

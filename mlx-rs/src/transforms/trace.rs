@@ -1,7 +1,5 @@
 //! What all transforms share: room to recurse, and the passage between trees and lists of arrays.
 
-use std::cell::Cell;
-
 use crate::array::Array;
 use crate::error::{Result, ensure, invalid};
 use crate::ffi::closure::{self, Closure};
@@ -13,19 +11,21 @@ const DEEPEST_GRAPH: usize = 400_000;
 const STACK_FOR_MLX: usize = DEEPEST_GRAPH * 1024;
 const STACK_FOR_CLOSURES: usize = 64 << 20;
 
-thread_local! {
-    static BATCHING: Cell<bool> = const { Cell::new(false) };
-}
+/// A function from a list of arrays to another.
+pub(super) type Flat<'a> = &'a mut dyn FnMut(Vec<Array>) -> Result<Vec<Array>>;
 
-/// Runs a transform under the lock. The large stack is address space; only what is used is memory.
+/// Runs a transform under the lock.
 pub(super) fn transform<R>(body: impl FnOnce() -> Result<R>) -> Result<R> {
     let _guard = ffi::lock();
     // MLX's rules build some arrays on its own default stream, which this makes ours.
     ffi::context::current()?;
-    let size = STACK_FOR_MLX + STACK_FOR_CLOSURES;
-    // A transform inside a vmap rule traces a graph of its own kind.
-    let body = || ffi::context::with_local(&BATCHING, false, body);
-    stacker::maybe_grow(STACK_FOR_MLX, size, || ffi::event::tracing(body))
+    ffi::event::tracing(body)
+}
+
+/// [`transform`] for those that MLX runs. The large stack is address space; only what is used is
+/// memory.
+pub(super) fn recursive_transform<R>(body: impl FnOnce() -> Result<R>) -> Result<R> {
+    transform(|| stacker::maybe_grow(STACK_FOR_MLX, STACK_FOR_MLX + STACK_FOR_CLOSURES, body))
 }
 
 pub(super) fn check_depth(outputs: &ArrayList, inputs: &ArrayList) -> Result<()> {
@@ -37,34 +37,25 @@ pub(super) fn check_depth(outputs: &ArrayList, inputs: &ArrayList) -> Result<()>
     Ok(())
 }
 
-/// Calls `function`, and checks that MLX can walk the graph that it builds.
+/// Calls `function`, has `prepare` adjust the graph that it builds, and checks that MLX can walk it.
 pub(super) fn build_graph(
     inputs: Vec<Array>,
     function: impl FnOnce(Vec<Array>) -> Result<Vec<Array>>,
+    prepare: fn(&ArrayList) -> Result<()>,
 ) -> Result<Vec<Array>> {
     let start = ArrayList::new(&inputs)?;
-    let outputs = function(inputs)?;
-    let end = ArrayList::new(&outputs)?;
-    check_depth(&end, &start)?;
-    if BATCHING.get() {
-        ffi::transforms::guard_batching(&end, &start)?;
-    }
-    Ok(outputs)
-}
-
-/// Runs MLX's vmap rules. Those of custom and checkpointed functions trace further graphs.
-pub(super) fn batching<R>(rules: impl FnOnce() -> R) -> R {
-    ffi::context::with_local(&BATCHING, true, rules)
+    let outputs = ArrayList::new(function(inputs)?)?;
+    prepare(&outputs)?;
+    check_depth(&outputs, &start)?;
+    outputs.to_vec()
 }
 
 /// Lends `function` to `lend`, as a closure that MLX can call.
 pub(super) fn with_closure<R>(
-    function: &mut dyn FnMut(Vec<Array>) -> Result<Vec<Array>>,
+    function: Flat<'_>,
     lend: impl FnOnce(&Closure) -> Result<R>,
 ) -> Result<R> {
-    closure::scoped(&mut |call| build_graph(call.inputs, &mut *function), |callback| {
-        lend(&Closure::new(callback)?)
-    })
+    closure::scoped(&mut |call| function(call.inputs), |callback| lend(&Closure::new(callback)?))
 }
 
 /// A closure over trees that runs once, and the shape of what it returned.
@@ -116,13 +107,4 @@ pub(super) fn check_shapes(what: &str, found: &[Array], expected: &[Array]) -> R
         ensure!(found == needed, "array {index} of {what} has the shape {found:?}, not {needed:?}");
     }
     Ok(())
-}
-
-pub(super) fn zeros_like(array: &Array) -> Result<Array> {
-    ffi::ops::zeros(array.shape(), array.dtype())
-}
-
-/// Whether there are derivatives by this array.
-pub(super) fn varies(array: &Array) -> bool {
-    array.dtype().is_float() || array.dtype().is_complex()
 }

@@ -1,14 +1,11 @@
 //! Mapping a function over an axis, as one batched computation.
 
-use super::trace::{Once, batching, rebuild, transform, with_closure};
+use super::trace::{Flat, Once, rebuild, transform, with_closure};
 use crate::array::{Array, normalize_axis};
 use crate::error::{Result, ensure, invalid};
 use crate::ffi::{self, ArrayList};
 use crate::options::options;
 use crate::tree::{self, Tree};
-
-/// How MLX marks an input that is not mapped.
-const SHARED: i32 = -1;
 
 options! {
     /// Which axes [`vmap`] maps. By default it is the first of every input and output.
@@ -59,58 +56,49 @@ pub fn vmap<X: Tree + Clone, Y: Tree>(
     once.finish(outputs)
 }
 
-fn vmap_flat(
-    function: &mut dyn FnMut(Vec<Array>) -> Result<Vec<Array>>,
-    inputs: &[Array],
-    options: &VmapOptions,
-) -> Result<Vec<Array>> {
-    let in_axes = resolve("in_axes", &options.in_axes, inputs, |axis, input| match axis {
-        Some(axis) => Ok(normalize_axis(axis, input.ndim())? as i32),
-        None => Ok(SHARED),
-    })?;
-    let mapped = inputs.iter().zip(&in_axes).find(|&(_, &axis)| axis != SHARED);
-    let (first, &axis) = mapped.ok_or_else(|| invalid!("vmap: no input array is mapped"))?;
-    let batch = first.dim(axis)?;
-    // MLX's batching rules divide by the length.
-    ensure!(batch > 0, "vmap: axis {axis} of {} is empty", first.summary());
-
-    let inputs = ArrayList::new(inputs)?;
-    transform(|| {
-        let (placeholders, traced) = with_closure(function, |closure| {
-            ffi::event::mapping(|| ffi::transforms::vmap_trace(closure, &inputs, &in_axes))
+fn vmap_flat(function: Flat<'_>, inputs: &[Array], options: &VmapOptions) -> Result<Vec<Array>> {
+    let (inputs, mapped): (Vec<_>, Vec<_>) =
+        with_axes("in_axes", &options.in_axes, inputs, |input, axis| match axis {
+            Some(axis) => Ok((move_axis(input, axis, 0)?, true)),
+            None => Ok((input.clone(), false)),
         })?;
-        let slices = traced.to_vec()?;
-        let out_axes = resolve("out_axes", &options.out_axes, &slices, |axis, slice| {
-            Ok(normalize_axis(axis, slice.ndim() + 1)? as i32)
-        })?;
-        let given = placeholders.to_vec()?.into_iter().zip(&in_axes);
-        let mapped = given.filter_map(|(array, &axis)| (axis != SHARED).then_some(array));
-        ffi::transforms::guard_batching(&traced, &ArrayList::new(mapped)?)?;
-        let outputs = batching(|| {
-            ffi::transforms::vmap(&inputs, &placeholders, &traced, &in_axes, &out_axes)
-        })?;
-        for ((output, slice), &axis) in outputs.iter().zip(&slices).zip(&out_axes) {
-            let mut expected = slice.shape().to_vec();
-            expected.insert(axis as usize, batch);
-            let found = output.shape();
-            ensure!(
-                found == expected,
-                "vmap: MLX's rule gave the shape {found:?} for {expected:?}"
-            );
-        }
-        Ok(outputs)
-    })
+    let outputs = map_first_axis(function, &inputs, &mapped)?;
+    with_axes("out_axes", &options.out_axes, &outputs, |output, axis| move_axis(output, 0, axis))
 }
 
-/// One axis for each of `arrays`.
-fn resolve<A: Copy>(
+/// Maps over the first axis of each input that is `mapped`, and gives every output that axis.
+pub(super) fn map_first_axis(
+    function: Flat<'_>,
+    inputs: &[Array],
+    mapped: &[bool],
+) -> Result<Vec<Array>> {
+    let batches = inputs.iter().zip(mapped).filter(|&(_, &mapped)| mapped);
+    let mut lengths = batches.map(|(input, _)| input.shape()[0]);
+    let batch = lengths.next().ok_or_else(|| invalid!("vmap: no input array is mapped"))?;
+    if let Some(other) = lengths.find(|&length| length != batch) {
+        return Err(invalid!("vmap: the mapped axes differ in length: {batch} and {other}"));
+    }
+    // MLX's batching rules divide by the length.
+    ensure!(batch > 0, "vmap: the mapped axis is empty");
+    let axes: Vec<_> = mapped.iter().map(|&mapped| if mapped { 0 } else { -1 }).collect();
+    let inputs = ArrayList::new(inputs)?;
+    transform(|| with_closure(function, |closure| ffi::transforms::vmap(closure, &inputs, &axes)))
+}
+
+fn move_axis(array: &Array, from: i32, to: i32) -> Result<Array> {
+    let stays = normalize_axis(from, array.ndim())? == normalize_axis(to, array.ndim())?;
+    if stays { Ok(array.clone()) } else { array.moveaxis(from, to) }
+}
+
+/// Applies `apply` to each of `arrays` and its axis.
+fn with_axes<A: Copy, T, All: FromIterator<T>>(
     name: &str,
     axes: &[A],
     arrays: &[Array],
-    normalize: impl Fn(A, &Array) -> Result<i32>,
-) -> Result<Vec<i32>> {
+    apply: impl Fn(&Array, A) -> Result<T>,
+) -> Result<All> {
     let (given, needed) = (axes.len(), arrays.len());
     ensure!(given == 1 || given == needed, "vmap: {given} {name} were given for {needed} arrays");
-    let each = arrays.iter().zip(axes.iter().cycle()).map(|(array, &axis)| normalize(axis, array));
+    let each = arrays.iter().zip(axes.iter().cycle()).map(|(array, &axis)| apply(array, axis));
     each.collect::<Result<_>>().map_err(|error| error.context(format_args!("vmap's {name}")))
 }

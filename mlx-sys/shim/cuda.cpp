@@ -1,0 +1,100 @@
+// Nodes that MLX's CUDA back end would get wrong.
+#include "mlx/backend/cuda/cuda.h"
+
+#include <numeric>
+
+#include "graph.h"
+
+using namespace shim;
+
+namespace {
+
+// Whether the matrices of a stack follow each other with no gaps, each by rows or by columns.
+bool is_packed_stack(const mx::array& stack) {
+  int64_t expected = 1;
+  int last = stack.ndim() - 1;
+  bool by_columns = stack.strides(last - 1) == 1 && stack.shape(last - 1) > 1;
+  for (int step = last; step >= 0; step--) {
+    int axis = by_columns && step >= last - 1 ? 2 * last - 1 - step : step;
+    if (stack.shape(axis) > 1 && stack.strides(axis) != expected) {
+      return false;
+    }
+    expected *= stack.shape(axis);
+  }
+  return true;
+}
+
+// The kernels step from one matrix to the next by its size, whatever the stride.
+void guard_gathered_product(const mx::array& node) {
+  for (size_t side : {0, 1}) {
+    pack_if(node, side, std::not_fn(is_packed_stack));
+  }
+}
+
+void guard_quantized_product(const mx::array& node, bool is_gathered) {
+  auto stream = node.primitive().stream();
+  auto& inputs = node.inputs();
+  if (!is_gathered) {
+    // On Hopper there is a kernel for rows of a single group, and it gives garbage.
+    auto [group_size, bits, mode, transposed] = state_of<mx::QuantizedMatmul>(node);
+    if (transposed && mode == mx::QuantizationMode::Affine && inputs[0].shape(-1) == group_size) {
+      auto weights = mx::dequantize(
+          inputs[1], inputs[2], inputs[3], group_size, bits, "affine", {}, {}, stream);
+      auto product = mx::matmul(inputs[0], mx::swapaxes(weights, -1, -2, stream), stream);
+      return become(node, mx::copy(product, stream));
+    }
+  }
+  // No kernel takes weights, scales or biases with gaps.
+  for (size_t position = 1; position < inputs.size() - (is_gathered ? 2 : 0); position++) {
+    pack_if(node, position, [](const mx::array& part) {
+      return part.ndim() > 1 &&
+          !(part.flags().contiguous && part.strides(-1) == 1 && part.strides(-2) == part.shape(-1));
+    });
+  }
+}
+
+// MLX hands a flipped convolution to cuDNN as the gradient of another, which has no stride and
+// leaves unwritten the outputs that no tap reaches. Any other loses its input's dilation, and so
+// does the key under which the plan is cached. So only the usual transposed convolution, which
+// doubles every axis, stays flipped and dilated.
+void guard_dilated_convolution(const mx::array& node) {
+  auto [stride, low, high, dilation, input_dilation, groups, flip] =
+      state_of<mx::Convolution>(node);
+  auto s = node.primitive().stream();
+  auto input = node.inputs()[0], weight = node.inputs()[1];
+  mx::Shape spread = input.shape(), steps(node.ndim(), 1);
+  bool is_usual = flip;
+  for (size_t axis = 0; axis < stride.size(); axis++) {
+    is_usual &= input_dilation[axis] == 2 && stride[axis] == 1 && dilation[axis] == 1 &&
+        weight.shape(axis + 1) > std::max({1, low[axis], high[axis]});
+    steps[axis + 1] = input_dilation[axis];
+    spread[axis + 1] = (spread[axis + 1] - 1) * input_dilation[axis] + 1;
+  }
+  if (is_usual || (!flip && steps == mx::Shape(node.ndim(), 1))) {
+    return;
+  }
+  if (spread != input.shape()) {
+    auto zeros = mx::zeros(spread, node.dtype(), s);
+    input = mx::slice_update(zeros, input, mx::Shape(node.ndim(), 0), spread, steps, s);
+  }
+  if (flip) {
+    std::vector<int> taps(stride.size());
+    std::iota(taps.begin(), taps.end(), 1);
+    weight = mx::contiguous(mx::flip(weight, taps, s), false, s);
+  }
+  become(node, mx::conv_general(input, weight, stride, low, high, dilation, {1}, groups, false, s));
+}
+
+} // namespace
+
+void shim::guard_cuda(const mx::array& node, std::string_view name) {
+  if (node.primitive().device() != mx::Device::gpu || !mx::cu::is_available()) {
+    return;
+  } else if (name == "Convolution") {
+    guard_dilated_convolution(node);
+  } else if (name == "GatherMM") {
+    guard_gathered_product(node);
+  } else if (name == "QuantizedMatmul" || name == "GatherQMM") {
+    guard_quantized_product(node, name == "GatherQMM");
+  }
+}
