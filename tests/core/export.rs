@@ -8,7 +8,7 @@ use mlx_rs::transforms::{
 };
 
 use crate::reference::{Inputs, assert_recorded, floats, inputs, layer};
-use crate::support::{assert_error, data};
+use crate::support::{assert_error, data, skip_without_gpu};
 
 fn import(path: impl AsRef<Path>) -> mlx_rs::Result<ImportedFunction> {
     // SAFETY: each file is whole and comes from these tests or their script; the one that is
@@ -22,6 +22,20 @@ fn a_function_from_python_runs() -> Result<()> {
     let outputs = function.call_with_keywords(&x, &[("scale", &Array::scalar(1.0f32)?)])?;
     assert_recorded(&outputs[0], "layer");
     assert_error(function.call(&x), &["scale"]);
+    Ok(())
+}
+
+#[test]
+fn functions_fused_on_a_gpu_run_in_another_version() -> Result<()> {
+    if !mlx_rs::backend::has_cuda() {
+        skip_without_gpu("it needs a CUDA GPU");
+        return Ok(());
+    }
+    let recorded = mlx_rs::io::load_weights(data("core/fused.safetensors"), ())?;
+    for version in ["0.32.4", "0.32.5"] {
+        let function = import(data(&format!("core/fused-{version}.mlxfn")))?;
+        mlx_rs::assert_close!(function.call(&recorded["x"])?[0], recorded["y"]);
+    }
     Ok(())
 }
 

@@ -4,8 +4,10 @@ use std::fmt;
 use std::fs::File;
 use std::path::Path;
 
-use super::trace::{build_graph, rebuild, transform, with_closure};
+use super::mlxfn;
+use super::trace::{build_graph, rebuild, recursive_transform, with_closure};
 use crate::array::Array;
+use crate::backend;
 use crate::device::Device;
 use crate::error::{Error, Result, ensure, invalid};
 use crate::ffi::closure::{self, Call, KeywordClosure};
@@ -51,9 +53,8 @@ pub fn export_function<X: Tree + Clone, Y: Tree>(
     let path = path.as_ref();
     let named: Vec<_> = examples.iter().map(tree::flatten).collect();
     let mut flat = |example: usize, arrays| {
-        let outputs = collect_arrays(&&function(&rebuild(&examples[example], arrays)?)?)?;
-        raw::pack_constants(&outputs)?;
-        outputs.to_vec()
+        let traced = |arrays| Ok(tree::leaves(&function(&rebuild(&examples[example], arrays)?)?));
+        build_graph(arrays, traced, raw::prepare_export)
     };
     crate::atomic::replace(path, |draft| write(draft.path(), &mut flat, &named, &options.into()))
 }
@@ -68,7 +69,7 @@ fn write(
     if !options.keywords {
         let mut order = 0..;
         let mut next = |arrays| function(order.next().unwrap_or_default(), arrays);
-        return transform(|| {
+        return recursive_transform(|| {
             with_closure(&mut next, |closure| {
                 let exporter = raw::exporter(path, closure, options.shapeless)?;
                 examples.iter().try_for_each(|example| {
@@ -83,9 +84,9 @@ fn write(
     let keywords = Keywords::new(example.iter().map(|(name, array)| (name.as_str(), array)))?;
     let mut by_name = |call: Call<'_>| {
         let inputs = example.iter().map(|(name, _)| call.keyword(name)).collect::<Result<_>>()?;
-        build_graph(inputs, |arrays| function(0, arrays))
+        function(0, inputs)
     };
-    transform(|| {
+    recursive_transform(|| {
         closure::scoped(&mut by_name, |callback| {
             let (closure, none) = (KeywordClosure::new(callback)?, ArrayList::empty()?);
             raw::export_with_keywords(path, &closure, &none, &keywords, options.shapeless)
@@ -94,7 +95,8 @@ fn write(
 }
 
 /// Loads a function that [`export_function`] or Python's `mx.export_function` wrote. It runs on the
-/// devices that it was traced on.
+/// devices that it was traced on. A file from another version of MLX, from 0.32.2 to 0.32.5, is
+/// converted through a temporary copy if its layout differs.
 ///
 /// # Safety
 /// The file is a program, which MLX runs unchecked: it must be whole, trusted, and unchanged while
@@ -104,14 +106,15 @@ fn write(
 pub unsafe fn import_function(path: impl AsRef<Path>) -> Result<ImportedFunction> {
     let path = path.as_ref();
     let import = || {
-        File::open(path)?;
+        // MLX keeps the copy open, so it can go at once.
+        let converted = mlxfn::convert(File::open(path)?, &backend::mlx_version()?)?;
         // The function is given existing streams, so each device needs one that any thread may use.
         for device in Device::all() {
             device.scope(ffi::context::current)?;
         }
         let _guard = ffi::lock();
         ffi::context::current()?;
-        raw::import(path).map(ImportedFunction)
+        raw::import(converted.as_ref().map_or(path, |copy| copy.path())).map(ImportedFunction)
     };
     import().map_err(|error: Error| error.context(format_args!("importing {}", path.display())))
 }
