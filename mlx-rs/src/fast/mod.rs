@@ -14,11 +14,13 @@
 //! ```
 
 mod attention;
+mod delta;
 mod kernel;
 mod launch;
 mod rope;
 
 pub use attention::{AttentionOptions, Mask, scaled_dot_product_attention};
+pub use delta::{GatedDeltaOptions, gated_delta_update};
 pub use kernel::{CudaKernelOptions, CustomKernel, MetalKernelOptions};
 pub use launch::{Launch, TemplateValue};
 pub use rope::{Offset, RopeOptions, rope};

@@ -11,6 +11,10 @@
 //! # Ok::<(), mlx_rs::Error>(())
 //! ```
 
+mod short_time;
+
+pub use short_time::{IstftOptions, StftOptions, istft, stft};
+
 use std::slice;
 
 use crate::array::{Array, Dims, normalize_axis};
@@ -29,6 +33,16 @@ pub enum Norm {
     Ortho,
     /// The forward transform is divided by `n`.
     Forward,
+}
+
+impl Norm {
+    fn code(self) -> u32 {
+        match self {
+            Self::Backward => ffi::BACKWARD,
+            Self::Ortho => ffi::ORTHO,
+            Self::Forward => ffi::FORWARD,
+        }
+    }
 }
 
 options! {
@@ -190,17 +204,12 @@ impl Transform {
         if let (Self::ToReal, Some(frequencies)) = (self, lengths.last_mut()) {
             *frequencies = (*frequencies - 1).saturating_mul(2);
         }
-        let norm = match options.norm {
-            Norm::Backward => ffi::BACKWARD,
-            Norm::Ortho => ffi::ORTHO,
-            Norm::Forward => ffi::FORWARD,
-        };
         let transform = match self {
             Self::Forward => ffi::fftn,
             Self::Inverse => ffi::ifftn,
             Self::FromReal => ffi::rfftn,
             Self::ToReal => ffi::irfftn,
         };
-        transform(a, options.lengths.unwrap_or(&lengths), &axes, norm)
+        transform(a, options.lengths.unwrap_or(&lengths), &axes, options.norm.code())
     }
 }
