@@ -84,10 +84,11 @@ fn the_first_extreme_is_found() -> Result<()> {
         let shape = [length(rng, 5), length(rng, 700)];
         let x = Sample::any(rng, &shape, dtype)?;
         for (sign, found) in [(1.0, x.array.argmax(-1)?), (-1.0, x.array.argmin(-1)?)] {
-            // As in MLX, an element takes the lead only by comparing better, which NaN never does.
+            // As in NumPy, the first NaN wins.
             let leader = |row: &[f64]| {
-                (0..row.len())
-                    .fold(0, |best, i| if sign * row[i] > sign * row[best] { i } else { best })
+                let better =
+                    |best, i: usize| if sign * row[i] > sign * row[best] { i } else { best };
+                row.iter().position(|x| x.is_nan()).unwrap_or((0..row.len()).fold(0, better))
             };
             let expected = Vec::from_iter(x.values.chunks(shape[1]).map(|row| leader(row) as u32));
             anyhow::ensure!(found.to_vec::<u32>()? == expected, "{found} is not {expected:?}");

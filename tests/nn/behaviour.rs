@@ -153,3 +153,33 @@ fn a_quantized_table_gives_one_row_for_one_id() -> Result<()> {
     assert_near("the row", &row, &table.to_dense()?.get(2)?, 0.0);
     Ok(())
 }
+
+#[test]
+fn far_from_zero_an_f16_activation_has_the_slope_of_its_asymptote() -> Result<()> {
+    use Activation::*;
+    let x = array(&[300.0, -300.0, 2000.0, -2000.0, 30000.0, -30000.0])?.astype(Dtype::Float16)?;
+    let rising =
+        [Gelu, GeluApprox, GeluFastApprox, Silu, Mish, Softplus, Hardswish, Elu { alpha: 1.0 }];
+    let cases = rising.map(|activation| (activation, [1.0, 0.0])).into_iter();
+    let flat = [Tanh, Sigmoid, Softsign].map(|activation| (activation, [0.0, 0.0]));
+    for (activation, slopes) in cases.chain(flat).chain([(LogSigmoid, [0.0, 1.0])]) {
+        let found = grad(|x| activation.forward(x)?.sum(..), &x)?;
+        assert_near(
+            &format!("{activation:?}"),
+            &found,
+            &array(&slopes.repeat(3))?.astype(x.dtype())?,
+            1e-3,
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn a_grouped_convolution_s_fan_in_counts_one_group() {
+    seeded(|| {
+        let depthwise = Conv1d::new(512, 512, 4, nn::ConvOptions::new().groups(512))?;
+        let largest = depthwise.weight().abs()?.max(..)?.item::<f32>()?;
+        assert!((0.49..=0.5).contains(&largest), "{largest}");
+        Ok(())
+    });
+}

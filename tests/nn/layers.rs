@@ -290,11 +290,13 @@ fn initial_values(case: &str) -> Result<Box<dyn Tree>> {
         "sparse" => (Init::Sparse { sparsity: 0.3, mean: 1.0, std: 2.0 }, &[4, 8]),
         "orthogonal" => (Init::Orthogonal { gain: 2.0 }, &[4, 4]),
         "layers" => {
+            // Python counts the channels of all groups in the fan-in.
+            let as_in_python = |conv| mlx_rs::tree::map(&conv, |array| array / 2f64.sqrt());
             return Ok(Box::new((
                 Linear::new(3, 2, ())?,
                 Embedding::new(3, 2)?,
                 Bilinear::new(2, 3, 2, ())?,
-                Conv2d::new(4, 2, 3, ConvOptions::new().groups(2))?,
+                as_in_python(Conv2d::new(4, 2, 3, ConvOptions::new().groups(2))?)?,
                 ConvTranspose1d::new(3, 2, 2, ())?,
                 Rnn::new(2, 3, ())?,
                 Gru::new(2, 3, ())?,

@@ -70,7 +70,9 @@ pub fn gelu(x: &Array) -> Result<Array> {
 #[doc(alias = "gelu_tanh", alias = "gelu_new")]
 pub fn gelu_approx(x: &Array) -> Result<Array> {
     let slope = FRAC_2_PI.sqrt();
-    let inner = (x * ((x.square()? * (0.044715 * slope))? + slope))?;
+    // The tanh is 1 long before this, and a square that overflowed would make the gradient NaN.
+    let square = x.square()?.minimum(100)?;
+    let inner = (x * ((square * (0.044715 * slope))? + slope))?;
     x * ((inner.tanh()? * 0.5)? + 0.5)
 }
 

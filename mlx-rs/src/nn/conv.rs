@@ -144,7 +144,7 @@ impl Kernel {
             inputs % groups == 0 && outputs % groups == 0,
             "Conv: {inputs} input and {outputs} output channels do not split into {groups} groups"
         );
-        let fan_in = f64::from(inputs) * f64::from(product(size)?);
+        let fan_in = f64::from(inputs / groups) * f64::from(product(size)?);
         let weight = initial(&[&[outputs], size, &[inputs / groups]].concat(), fan_in)?;
         Ok(Self { weight, groups, transposed })
     }

@@ -4,9 +4,11 @@ use std::borrow::Cow;
 
 use smallvec::smallvec;
 
+use super::promote::promote;
 use crate::array::{Array, Dims};
+use crate::dtype::Dtype;
 use crate::error::{Result, ensure, invalid};
-use crate::ffi::{event::is_mapping, ops as ffi};
+use crate::ffi::ops as ffi;
 use crate::index::{Index, slice};
 use crate::options::options;
 
@@ -270,21 +272,10 @@ fn general(
         }
     }
 
-    if groups > 1 && is_mapping() {
-        // MLX mixes up the groups if only the weight is mapped, so make the input depend on it.
-        input = Cow::Owned(ffi::select(&weight.any(..)?.stop_gradient()?, &input, &input)?);
-    }
-    let mut output = ffi::conv_general(
-        &input,
-        weight,
-        &stride,
-        &low,
-        &high,
-        &kernel_step,
-        &input_step,
-        groups,
-        flip,
-    )?;
+    let is_double = promote(input.dtype(), weight.dtype()) == Dtype::Float64;
+    let convolve = if is_double { super::conv_f64::conv_general } else { ffi::conv_general };
+    let mut output =
+        convolve(&input, weight, &stride, &low, &high, &kernel_step, &input_step, groups, flip)?;
     for (axis, margins, step) in output_margins {
         output = with_margins(&output, axis, margins, step)?;
     }

@@ -1,5 +1,6 @@
 //! Quantizing weights, and multiplying by them.
 
+use super::logic::select;
 use super::products::{GatherMmOptions, gather_mm, matrix_indices};
 use super::promote::promote;
 use super::quantization::{Quantization, QuantizationMode, check_float};
@@ -217,14 +218,19 @@ fn placeholder(shape: &[i32], x: &Array, biases: Option<&Array>, transpose: bool
     if transpose { ffi::swapaxes(&zeros, -1, -2) } else { Ok(zeros) }
 }
 
-/// Rounds to 8-bit floats (E4M3), and returns their bytes as `u8`. Magnitudes stop at 448.
+/// The byte of an 8-bit float's NaN, with either sign. MLX takes it for the number 480.
+const FP8_NAN: u8 = 0x7f;
+
+/// Rounds to 8-bit floats (E4M3), and returns their bytes as `u8`. Magnitudes stop at 448, and NaN
+/// becomes `0x7f`.
 pub fn to_fp8(x: &Array) -> Result<Array> {
-    ffi::to_fp8(&ffi::astype(x, without_f64(x.dtype()))?)
+    select(&x.isnan()?, FP8_NAN, ffi::to_fp8(&ffi::astype(x, without_f64(x.dtype()))?)?)
 }
 
 /// Reads each `u8` as an 8-bit float (E4M3), and converts it to `dtype`.
 pub fn from_fp8(bytes: &Array, dtype: Dtype) -> Result<Array> {
-    ffi::astype(&ffi::from_fp8(bytes, without_f64(dtype))?, dtype)
+    let values = ffi::astype(&ffi::from_fp8(bytes, without_f64(dtype))?, dtype)?;
+    select(&bytes.bitwise_and(FP8_NAN)?.equal(FP8_NAN)?, f64::NAN, values)
 }
 
 fn without_f64(dtype: Dtype) -> Dtype {

@@ -107,11 +107,24 @@ impl Array {
 
 #[inline]
 fn sum(a: &Array, axes: &[i32], keepdims: bool) -> Result<Array> {
-    a.accumulating(|a| ffi::ops::sum_axes(a, axes, keepdims))
+    total(a, axes, keepdims, ffi::ops::sum_axes)
 }
 
 fn prod(a: &Array, axes: &[i32], keepdims: bool) -> Result<Array> {
-    a.accumulating(|a| ffi::ops::prod_axes(a, axes, keepdims))
+    total(a, axes, keepdims, ffi::ops::prod_axes)
+}
+
+fn total(
+    a: &Array,
+    axes: &[i32],
+    keepdims: bool,
+    op: fn(&Array, &[i32], bool) -> Result<Array>,
+) -> Result<Array> {
+    // Over no axes, MLX would not widen small integers.
+    if axes.is_empty() {
+        return op(&a.expand_dims(0)?, &[0], false);
+    }
+    a.accumulating(|a| op(a, axes, keepdims))
 }
 
 fn mean(a: &Array, axes: &[i32], keepdims: bool) -> Result<Array> {

@@ -123,6 +123,11 @@ impl Array {
     /// Rounds to `decimals` places, with halves going to the even neighbour. A negative count
     /// rounds to tens, hundreds and so on.
     pub fn round(&self, decimals: i32) -> Result<Array> {
+        // MLX's power of ten is an `f32`.
+        if self.dtype() == crate::Dtype::Float64 && decimals != 0 {
+            let scale = 10f64.powi(decimals);
+            return (self * scale)?.round(0)? / scale;
+        }
         // MLX would take integers through `f32`, and lose their low bits.
         let is_whole = !self.dtype().is_float() && !self.dtype().is_complex();
         ffi::ops::round(self, if is_whole { decimals.min(0) } else { decimals })
