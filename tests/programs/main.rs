@@ -3,8 +3,10 @@
 //!
 //! | Variable | Meaning |
 //! |---|---|
-//! | `PROGRAMS_COUNT` | How many programs each test checks on the CPU |
+//! | `PROGRAMS_COUNT` | How many chains of views each test checks on the CPU |
 //! | `PROGRAMS_GPU_COUNT` | The same on the GPU |
+//! | `PROGRAMS_STACKS` | How many stacks of transforms each test checks |
+//! | `PROGRAMS_FUSED` | How many of those are checked with fused kernels, which take seconds each |
 //! | `PROGRAMS_FIRST` | The seed of the first program |
 //! | `PROGRAMS_WORKERS` | The most child processes that a test runs at once. The default is one a core |
 //! | `PROGRAMS_SHRUNK` | The most failures to shrink |
@@ -21,14 +23,17 @@ mod support;
 
 mod child;
 mod runner;
+mod stacks;
 mod views;
 
 use std::time::Duration;
 
 use mlx_rs::Device;
 use mlx_rs::cpu::{self, Kernels};
+use mlx_rs::transforms::{CompileMode, set_compile_mode};
 
 use runner::Sweep;
+use stacks::Stack;
 use views::{CpuChain, GpuChain};
 
 fn chains_on_the_cpu() -> Sweep {
@@ -80,5 +85,59 @@ fn views_match_the_model_on_the_gpu() {
         environment: &[],
         prepare: || Device::gpu().unwrap().set_default(),
         required: GpuChain::coverage(),
+    });
+}
+
+fn stacks_on_the_cpu() -> Sweep {
+    Sweep {
+        count_variable: "PROGRAMS_STACKS",
+        default_count: 5_000,
+        batch: 500,
+        prepare: || {
+            use_the_cpu();
+            set_compile_mode(CompileMode::NoFuse);
+        },
+        required: Stack::<false>::coverage(),
+        ..chains_on_the_cpu()
+    }
+}
+
+#[test]
+fn stacks_match_the_model_on_our_kernels() {
+    runner::run::<Stack<false>>(&stacks_on_the_cpu());
+}
+
+#[test]
+fn stacks_match_the_model_on_stock_kernels() {
+    runner::run::<Stack<false>>(&Sweep {
+        environment: &[("MLX_RS_CPU_KERNELS", "stock")],
+        ..stacks_on_the_cpu()
+    });
+}
+
+#[test]
+fn stacks_match_the_model_on_the_gpu() {
+    if support::gpu().is_none() {
+        return;
+    }
+    runner::run::<Stack<false>>(&Sweep {
+        default_count: 400,
+        batch: 25,
+        timeout: Duration::from_secs(600),
+        prepare: || set_compile_mode(CompileMode::NoFuse),
+        ..stacks_on_the_cpu()
+    });
+}
+
+#[test]
+fn fused_stacks_match_the_model() {
+    runner::run::<Stack<true>>(&Sweep {
+        count_variable: "PROGRAMS_FUSED",
+        default_count: 16,
+        batch: 4,
+        timeout: Duration::from_secs(600),
+        environment: &[],
+        prepare: || {},
+        required: vec!["compile"],
     });
 }
