@@ -76,7 +76,8 @@ fn publish(work: &Path, plan: &Plan, finished: &Path) -> Result<()> {
     let _ = fs::remove_dir_all(&draft);
     fs::create_dir_all(&draft)?;
     let archives = plan.libraries.iter().filter_map(|library| library.strip_prefix("static="));
-    let mut products = Vec::from_iter(archives.map(|name| work.join(format!("build/lib/lib{name}.a"))));
+    let mut products =
+        Vec::from_iter(archives.map(|name| work.join(format!("build/lib/lib{name}.a"))));
     match plan.gpu {
         Gpu::Metal => products.push(work.join("build/mlx/mlx/backend/metal/kernels/mlx.metallib")),
         Gpu::Cuda => products.push(work.join("build/CMakeCache.txt")),

@@ -31,7 +31,9 @@ impl<'a> Pin<'a> {
         let (found, expected) = (digest(entries(&tree)), self.get(name, "digest")?);
         if found != expected {
             let folder = folder.display();
-            return Err(format!("{folder} has the digest {found}, but the pin is {expected}").into());
+            return Err(
+                format!("{folder} has the digest {found}, but the pin is {expected}").into()
+            );
         }
         files.append(&mut tree);
         Ok(folder)

@@ -84,6 +84,7 @@ impl Plan {
             self.libraries.extend([
                 "dylib=cublasLt",
                 "dylib=cufft",
+                "dylib=cusolver",
                 "dylib=nvrtc",
                 "dylib=cuda",
                 "dylib=cudnn",

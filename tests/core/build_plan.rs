@@ -80,6 +80,22 @@ fn a_prebuilt_mlx_is_linked_and_not_configured() {
 }
 
 #[test]
+fn a_prebuilt_mlx_of_an_untried_version_is_refused() {
+    let check = |minor: u32, patch: u32| {
+        plan::check_prebuilt(&format!(
+            "#define MLX_VERSION_MAJOR 0\r\n#define MLX_VERSION_MINOR {minor}\r\n\
+             #define MLX_VERSION_PATCH {patch}\r\n"
+        ))
+    };
+    assert_eq!([check(32, 2), check(32, 5)], [Ok(()), Ok(())]);
+    for (minor, patch) in [(32, 1), (32, 6), (33, 4)] {
+        let message = check(minor, patch).unwrap_err();
+        assert!(message.contains(&format!("holds MLX 0.{minor}.{patch}")), "{message}");
+        assert!(message.contains("0.32.2, 0.32.3, 0.32.4, 0.32.5"), "{message}");
+    }
+}
+
+#[test]
 fn what_mlx_cannot_build_is_refused() {
     for (request, expected) in [
         (Request { arch: "x86_64".into(), ..macos(None) }, "Apple silicon"),

@@ -167,10 +167,10 @@ fn unseeded_threads_draw_different_numbers() {
 fn the_mode_decides_what_is_fused() {
     isolated(|| {
         let graph =
-            || graph_to_text(&compile(|x: &Array| x.exp()?.sin()).call(&floats(&[1.0]))?, &[]);
+            || graph_to_text(&compile(|x: &Array| x.cos()?.sin()).call(&floats(&[1.0]))?, &[]);
         let is_prebuilt = mlx_rs::backend::source() == mlx_rs::backend::Source::Prebuilt;
         let fuses = !is_prebuilt || Device::current() != Device::cpu();
-        assert_eq!(graph()?.contains("CompiledExpSin"), fuses);
+        assert_eq!(graph()?.contains("CompiledCosSin"), fuses);
         set_compile_mode(CompileMode::NoFuse);
         assert!(!graph()?.contains("Compiled"));
 

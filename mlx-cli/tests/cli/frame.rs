@@ -12,7 +12,11 @@ fn doctor_reports_the_build_and_tries_each_device() {
     let cpu = &report["devices"][0];
     assert_eq!((cpu["device"].as_str(), cpu["passed"].as_bool()), (Some("cpu:0"), Some(true)));
     assert!(cpu["properties"]["total_memory"].as_u64().unwrap() > 1 << 28);
-    assert!(mlx(&[&"doctor"]).exits(0).stdout.contains("matrix product: ok"));
+    let text = mlx(&[&"doctor"]).exits(0).stdout;
+    assert!(text.contains("matrix product: ok"));
+    let is_old = ["0.32.2", "0.32.3"].contains(&report["mlx_version"].as_str().unwrap());
+    assert_eq!(report["mlx_faults"].as_array().unwrap().is_empty(), !is_old);
+    assert_eq!(text.contains("overlapping views"), is_old);
 }
 
 #[test]
