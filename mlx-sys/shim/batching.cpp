@@ -109,6 +109,29 @@ size_t inputs_to_spread(const mx::array& node, std::string_view name) {
   return name == "Convolution" && std::get<5>(state_of<mx::Convolution>(node)) > 1;
 }
 
+// Stands for an operation on placeholders, and answers MLX's own vmap with our rule.
+class Batchable : public Replaced {
+ public:
+  explicit Batchable(const mx::array& node)
+      : Replaced(shim::original(node), nullptr), twin_(reapply(node, node.inputs())[0]) {}
+
+  Batched vmap(const Arrays& inputs, const std::vector<int>& axes) override {
+    Batched leading{inputs, axes};
+    int batch = 0;
+    for (size_t index = 0; index < inputs.size(); index++) {
+      if (axes[index] >= 0) {
+        batch = inputs[index].shape(axes[index]);
+        leading.first[index] = mx::moveaxis(inputs[index], axes[index], 0, stream());
+        leading.second[index] = 0;
+      }
+    }
+    return vmap_rule(twin_, leading, batch);
+  }
+
+ private:
+  mx::array twin_;
+};
+
 Arrays map_graph(const Arrays& inputs, const std::vector<int>& axes, const Function& function) {
   Arrays placeholders, traced;
   {
@@ -205,5 +228,25 @@ int mlx_rs_vmap(
     size_t count) {
   return guarded([&] {
     give(res, map_graph(unwrap<Arrays>(inputs), {axes, axes + count}, unwrap<Function>(function)));
+  });
+}
+
+int mlx_rs_graph_guard_batching(mlx_vector_array outputs, mlx_vector_array inputs) {
+  return guarded([&] {
+    std::unordered_set<uintptr_t> traced;
+    for (auto& input : unwrap<Arrays>(inputs)) {
+      if (is_unscheduled(input) && !input.has_primitive()) {
+        traced.insert(input.id());
+      }
+    }
+    walk(unwrap<Arrays>(outputs), is_unscheduled, [&](const mx::array& node) {
+      auto is_traced = [&](const mx::array& input) { return traced.contains(input.id()); };
+      if (std::any_of(node.inputs().begin(), node.inputs().end(), is_traced)) {
+        set_primitive(node, std::make_shared<Batchable>(node));
+        for (auto& output : node.outputs()) {
+          traced.insert(output.id());
+        }
+      }
+    });
   });
 }

@@ -115,6 +115,10 @@ int mlx_rs_graph_prepare_export(mlx_vector_array outputs) {
   });
 }
 
+int mlx_rs_graph_pack_constants(mlx_vector_array outputs) {
+  return mlx_rs_graph_prepare_export(outputs);
+}
+
 int mlx_rs_graph_prepare_fusion(mlx_vector_array outputs) {
   return guarded([&] {
     KeptApart keep_apart;

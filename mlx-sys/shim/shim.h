@@ -71,6 +71,11 @@ int mlx_rs_array_allocate(mlx_array* res, const int* shape, size_t ndim, mlx_dty
 int mlx_rs_graph_depth(size_t* res, mlx_vector_array outputs, mlx_vector_array inputs);
 // Makes the graph's constants row-major, and rewrites operations that MLX's exporter lacks.
 int mlx_rs_graph_prepare_export(mlx_vector_array outputs);
+// The same, under the name that it was released with.
+int mlx_rs_graph_pack_constants(mlx_vector_array outputs);
+// Makes mlx_detail_vmap_replace use the rules of mlx_rs_vmap, from the placeholders among `inputs`
+// to `outputs`.
+int mlx_rs_graph_guard_batching(mlx_vector_array outputs, mlx_vector_array inputs);
 // Keeps MLX's compiler from the fusing and merging that it would get wrong.
 int mlx_rs_graph_prepare_fusion(mlx_vector_array outputs);
 // What mlx_export_to_dot or mlx_print_graph would write to a FILE.

@@ -16,6 +16,7 @@ mod failures;
 mod host_data;
 mod kernel_cache;
 mod raii;
+mod raw;
 mod reference;
 mod released;
 mod threads;
