@@ -3,16 +3,19 @@
 use std::ops::Range;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
-use std::{env, process, thread};
+use std::{env, process, slice, thread};
 
 use mlx_rs::prelude::*;
-use mlx_rs::transforms::{CompileMode, VmapOptions, jvp, set_compile_mode, vjp};
+use mlx_rs::transforms::{
+    CompileMode, VmapOptions, export_function, import_function, jvp, set_compile_mode, vjp,
+};
 
 use crate::arguments::Arguments;
 
 pub const STARTED: &str = "started ";
 pub const COMPUTED: &str = "computed ";
 pub const TRANSFORMED: &str = "transformed";
+pub const REFUSED: &str = "refused ";
 pub const MEMORY_CAP: usize = 2 << 30;
 const PATIENCE: Duration = Duration::from_secs(120);
 const MOST_ELEMENTS: usize = 1 << 18;
@@ -67,7 +70,7 @@ pub fn run_batch(table: &[Op], calls: Range<u64>) {
 fn call(op: &Op, seed: u64) {
     let mut arguments = Arguments::new(seed, Vec::new());
     let Ok(results) = (op.call)(&mut arguments) else { return };
-    if !compute(&results) {
+    if !compute(&results).unwrap_or(false) {
         return;
     }
     println!("{COMPUTED}{}", op.name);
@@ -83,18 +86,27 @@ fn call(op: &Op, seed: u64) {
     };
     let attempt = |name: &str, transform: &mut dyn FnMut() -> Result<Vec<Array>>| {
         println!("{name}");
-        if transform().is_ok_and(|results| compute(&results)) {
-            println!("{TRANSFORMED}");
+        match transform().and_then(|results| compute(&results)) {
+            Ok(true) => println!("{TRANSFORMED}"),
+            Err(error) if error.kind() != mlx_rs::ErrorKind::OutOfMemory => {
+                let message = error.to_string().replace('\n', " ");
+                println!("{REFUSED}{}\t{name}\tcall {seed}: {message}", op.name);
+            }
+            _ => {}
         }
     };
 
     let is_continuous =
         |&at: &usize| drawn[at].dtype().is_float() || drawn[at].dtype().is_complex();
     let varied: Vec<usize> = traced.iter().copied().filter(is_continuous).collect();
-    if !varied.is_empty() {
+    if !varied.is_empty() && !results.is_empty() {
         let point: Vec<Array> = varied.iter().map(|&at| drawn[at].clone()).collect();
         attempt("vjp", &mut || Ok(vjp(|x| repeat(&varied, x), &point, &results)?.1));
         attempt("jvp", &mut || Ok(jvp(|x| repeat(&varied, x), &point, &point)?.1));
+        attempt("jvp of vjp", &mut || {
+            let pull_back = |point: &_| Ok(vjp(|x| repeat(&varied, x), point, &results)?.1);
+            Ok(jvp(pull_back, &point, &point)?.1)
+        });
         attempt("vmap of vjp", &mut || {
             let pull_back = |cotangent: &_| Ok(vjp(|x| repeat(&varied, x), &point, cotangent)?.1);
             let batches = results.iter().map(|result| ops::stack([result; 2], -1));
@@ -104,6 +116,12 @@ fn call(op: &Op, seed: u64) {
     if !traced.is_empty() {
         let inputs: Vec<Array> = traced.iter().map(|&at| drawn[at].clone()).collect();
         attempt("compile", &mut || compile(|x| repeat(&traced, x)).call(&inputs));
+        attempt("export", &mut || {
+            let file = tempfile::NamedTempFile::new()?;
+            export_function(&file, |x| repeat(&traced, x), slice::from_ref(&inputs), ())?;
+            // SAFETY: the file has just been written, and is not shapeless.
+            unsafe { import_function(&file) }?.call(&inputs)
+        });
         let (count, axis) = (arguments.pick(&[1, 2, 3]), arguments.pick(&[0, -1]));
         let batch = |&at: &usize| drawn[at].expand_dims(axis)?.repeat(count, axis);
         attempt("vmap", &mut || {
@@ -114,15 +132,16 @@ fn call(op: &Op, seed: u64) {
 }
 
 /// Evaluates and reads `results`, and says whether that gave values.
-fn compute(results: &Vec<Array>) -> bool {
+fn compute(results: &Vec<Array>) -> Result<bool> {
     let is_small = |array: &Array| array.size() <= MOST_ELEMENTS;
     if results.iter().all(is_small) {
-        return eval(results).is_ok() && results.iter().all(|array| array.to_bytes().is_ok());
+        eval(results)?;
+        return results.iter().try_fold(true, |_, array| array.to_bytes().and(Ok(true)));
     }
     // A large result that fits would only be slow. One that cannot fit tests a failed allocation.
     let is_capped = cfg!(target_os = "linux");
     if is_capped && results.iter().all(|array| is_small(array) || array.nbytes() > MEMORY_CAP) {
         let _ = eval(results);
     }
-    false
+    Ok(false)
 }

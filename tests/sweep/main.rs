@@ -1,5 +1,5 @@
-//! Calls every safe operation, and its derivatives, with awkward arguments. Any result or error
-//! will do; a signal, a panic or a hang is a failure.
+//! Calls every safe operation, and its transforms, with awkward arguments. A signal, a panic or a
+//! hang is a failure, and so is a transform's error that the manual does not list.
 //!
 //! | Variable | Meaning |
 //! |---|---|
@@ -8,7 +8,7 @@
 //! | `SWEEP_ONLY` | Only the operations whose names contain this |
 //! | `SWEEP_WRAPPER` | A command to run each batch under, such as `valgrind -q --error-exitcode=9` |
 //!
-//! Valgrind spends seconds on each stack that a transform maps. To avoid that, run one batch under
+//! Valgrind spends seconds on each stack that `compile` maps. To avoid that, run one batch under
 //! it directly, with `MLX_RS_TEST_CHILD=1 RUST_MIN_STACK=500000000` and `ulimit -v 4200000`.
 
 #[path = "../support/mod.rs"]
@@ -19,6 +19,7 @@ mod arrays;
 mod call;
 mod numerics;
 mod products;
+mod refusals;
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -27,6 +28,7 @@ use std::time::Duration;
 use std::{env, thread};
 
 use call::Op;
+use refusals::Refusal;
 
 const DEFAULT_CALLS: u64 = 60_000;
 const BATCH: u64 = 2_000;
@@ -70,7 +72,10 @@ fn no_call_crashes_or_hangs() {
         table.len(),
         computed.len(),
     );
-    if calls.end - calls.start >= DEFAULT_CALLS {
+    let refused: Vec<_> = reports.iter().flat_map(|report| &report.refused).collect();
+    refusals::assert_listed(&refused);
+    if calls.end - calls.start >= DEFAULT_CALLS && env::var_os("SWEEP_ONLY").is_none() {
+        refusals::assert_all_occur(&refused);
         let computed: BTreeSet<_> = computed.into_iter().map(String::as_str).collect();
         let idle: Vec<_> =
             table.iter().map(|op| op.name).filter(|n| !computed.contains(n)).collect();
@@ -84,6 +89,7 @@ struct Report {
     /// The operation's name, for each call that gave a value.
     computed: Vec<String>,
     derivatives: usize,
+    refused: Vec<Refusal>,
     failures: Vec<String>,
 }
 
@@ -95,6 +101,7 @@ fn supervise(this_test: &Command, mut calls: Range<u64>) -> Report {
             support::run_with_deadline(&mut child(this_test, &calls), BATCH_PATIENCE);
         let computed = log.lines().filter_map(|line| line.strip_prefix(call::COMPUTED));
         report.computed.extend(computed.map(String::from));
+        report.refused.extend(log.lines().filter_map(Refusal::parse));
         report.derivatives += log.matches(call::TRANSFORMED).count();
         if status.success() && log.contains("1 passed") {
             break;

@@ -1,8 +1,11 @@
 //! The calls of `fft`, `linalg`, `random` and `fast`.
 
-use mlx_rs::fast::{AttentionOptions, RopeOptions};
-use mlx_rs::fft::{FftOptions, FftnOptions, FrequencyOptions, Norm, ShiftOptions};
+use mlx_rs::fast::{AttentionOptions, GatedDeltaOptions, RopeOptions};
+use mlx_rs::fft::{
+    FftOptions, FftnOptions, FrequencyOptions, IstftOptions, Norm, ShiftOptions, StftOptions,
+};
 use mlx_rs::linalg::{CrossOptions, NormOptions, Order, Triangle};
+use mlx_rs::ops::UniqueOptions;
 use mlx_rs::prelude::*;
 use mlx_rs::random::*;
 
@@ -37,6 +40,23 @@ pub fn table() -> Vec<Op> {
         ifftshift => fft::ifftshift(&g.array(), ()),
         fftfreq => fft::fftfreq(g.integer(), FrequencyOptions::new().spacing(g.real())),
         rfftfreq => fft::rfftfreq(g.integer(), FrequencyOptions::new().spacing(g.real())),
+        stft => {
+            let (points, window) = frames(g);
+            let options = StftOptions::new().center(g.flag()).hop_length(g.count());
+            fft::stft(&g.array(), points, set(options, window.as_ref(), StftOptions::window))
+        },
+        istft => {
+            let ((points, window), count) = (frames(g), length(g));
+            let options = IstftOptions::new().center(g.flag()).hop_length(g.count());
+            let options = set(options, maybe(g, Arguments::integer), IstftOptions::length);
+            let (shape, dtype) = (batch_of(g, &[points / 2 + 1, count]), g.dtype());
+            let spectra = g.array_near(&shape, dtype);
+            fft::istft(&spectra, points, set(options, window.as_ref(), IstftOptions::window))
+        },
+        unique => {
+            let options = set(UniqueOptions::new(), maybe(g, Arguments::integer), UniqueOptions::size);
+            g.array().unique(options).map(|all| [all.values, all.indices, all.inverse, all.counts])
+        },
         solve => system(g, linalg::solve),
         solve_triangular => system(g, |a, b| linalg::solve_triangular(a, b, Triangle::Upper)),
         cross => linalg::cross(&g.array(), &g.array(), CrossOptions::new().axis(g.axis())),
@@ -78,6 +98,7 @@ pub fn table() -> Vec<Op> {
         },
         rope => rope(g),
         attention => attention(g),
+        gated_delta_update => gated_delta_update(g),
     };
     [fourier, plain, halves, others].into_iter().flatten().collect()
 }
@@ -103,6 +124,21 @@ pub fn set<O, T>(options: O, value: Option<T>, setter: impl FnOnce(O, T) -> O) -
         Some(value) => setter(options, value),
         None => options,
     }
+}
+
+fn frames(g: &mut Arguments) -> (i32, Option<Array>) {
+    let (points, taps, dtype) = (length(g), length(g), g.float_dtype());
+    (points, maybe(g, |g| g.array_near(&[taps], dtype)))
+}
+
+fn gated_delta_update(g: &mut Arguments) -> Result<(Array, Array)> {
+    let ([batch, positions, heads, width], dtype) = ([(); 4].map(|()| length(g)), g.float_dtype());
+    let (shape, gate_axes) = ([batch, positions, heads, width], g.pick(&[3, 4]));
+    let [q, k, v, gates, beta] =
+        [4, 4, 4, gate_axes, 3].map(|axes| g.array_near(&shape[..axes], dtype));
+    let mask = maybe(g, |g| g.array_near(&shape[..2], Dtype::Bool));
+    let options = set(GatedDeltaOptions::new(), mask.as_ref(), GatedDeltaOptions::mask);
+    fast::gated_delta_update(&q, &k, &v, &gates, &beta, options)
 }
 
 fn scaling(g: &mut Arguments) -> Norm {
