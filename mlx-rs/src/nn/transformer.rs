@@ -2,7 +2,7 @@
 
 use super::support::{check_sizes, product};
 use super::{Activation, Dropout, LayerNorm, Linear, MultiHeadAttention};
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::fast::Mask;
 use crate::options::options;
 use crate::{Array, Tree, transforms};
@@ -203,6 +203,8 @@ impl TransformerDecoderLayer {
     }
 }
 
+const MAX_LAYERS: i32 = 4096;
+
 macro_rules! stack {
     ($(#[$doc:meta])* $stack:ident of $layer:ident($($argument:ident: $type:ty),+)) => {
         $(#[$doc])*
@@ -213,7 +215,7 @@ macro_rules! stack {
         }
 
         impl $stack {
-            /// `depth` layers with random parameters.
+            /// `depth` layers, at most 4,096, with random parameters.
             pub fn new(
                 depth: i32,
                 dims: i32,
@@ -221,6 +223,7 @@ macro_rules! stack {
                 options: impl Into<TransformerOptions>,
             ) -> Result<Self> {
                 check_sizes(stringify!($stack), &[depth, dims, heads])?;
+                ensure!(depth <= MAX_LAYERS, "{depth} layers is over the limit of {MAX_LAYERS}");
                 let options = options.into();
                 let layers = (0..depth).map(|_| $layer::new(dims, heads, options.clone()));
                 Ok(Self { layers: layers.collect::<Result<_>>()?, ln: LayerNorm::new(dims, ())? })
