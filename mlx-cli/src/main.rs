@@ -5,6 +5,7 @@
 mod commands;
 mod flags;
 mod html;
+mod interrupt;
 mod model;
 mod output;
 mod progress;
@@ -59,6 +60,10 @@ enum Command {
 
 impl Command {
     fn run(self, output: Output) -> anyhow::Result<Report> {
+        use Command::{Compare, Convert, Lora, Quantize, Verify};
+        if matches!(self, Convert(_) | Compare(_) | Verify(_) | Quantize(_) | Lora(_)) {
+            interrupt::delete_drafts_on_signal()?;
+        }
         match self {
             Self::Inspect(args) => commands::inspect::run(args, output),
             Self::Convert(args) => commands::convert::run(args),

@@ -1,9 +1,11 @@
 //! The flags of the commands that compare tensors.
 
 use std::fs;
+use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::Context;
+use mlx_rs::atomic;
 use mlx_rs::compare::{CompareOptions, Report};
 
 use crate::html::Page;
@@ -54,6 +56,11 @@ impl ReportArgs {
     pub fn write_html(&self, report: &Report, title: &str) -> anyhow::Result<()> {
         let Some(path) = &self.html else { return Ok(()) };
         let page = Page { report, title }.to_string();
-        fs::write(path, page).with_context(|| format!("writing {}", path.display()))
+        // A link is written through, and may lead to a terminal or a pipe.
+        if path.exists() && !path.is_file() {
+            return fs::write(path, page).with_context(|| format!("writing {}", path.display()));
+        }
+        let target = fs::canonicalize(path).unwrap_or_else(|_| path.clone());
+        Ok(atomic::replace(&target, |file| Ok(file.write_all(page.as_bytes())?))?)
     }
 }

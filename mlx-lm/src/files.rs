@@ -1,11 +1,11 @@
 //! The small text files of a model's folder.
 
+use std::fs;
 use std::path::Path;
-use std::{fs, io};
 
 use mlx_rs::Result;
+use mlx_rs::atomic::Draft;
 use serde_json::{Map, Value};
-use tempfile::TempDir;
 
 use crate::error::{ensure, error, in_file};
 
@@ -42,35 +42,13 @@ pub(crate) fn write_json(path: &Path, value: &Value) -> Result<()> {
 }
 
 /// A folder that appears whole or not at all, and never replaces anything but an empty one.
-pub(crate) struct NewFolder<'a> {
-    staging: TempDir,
-    destination: &'a Path,
-}
-
-impl<'a> NewFolder<'a> {
-    pub fn create(destination: &'a Path) -> Result<Self> {
-        let is_free = match fs::read_dir(destination) {
-            Ok(mut entries) => entries.next().is_none(),
-            Err(_) => !destination.exists(),
-        };
-        ensure!(is_free, InvalidArgument, "{} exists; choose a new folder", destination.display());
-        let stage = || -> io::Result<TempDir> {
-            let absolute = std::path::absolute(destination)?;
-            let parent = absolute.parent().unwrap_or(&absolute);
-            fs::create_dir_all(parent)?;
-            tempfile::Builder::new().prefix(".partial-").tempdir_in(parent)
-        };
-        Ok(Self { staging: stage().map_err(in_file(destination))?, destination })
-    }
-
-    /// Where to write the files.
-    pub fn path(&self) -> &Path {
-        self.staging.path()
-    }
-
-    pub fn commit(mut self) -> Result<()> {
-        fs::rename(self.path(), self.destination).map_err(in_file(self.destination))?;
-        self.staging.disable_cleanup(true);
-        Ok(())
-    }
+pub(crate) fn new_folder(destination: &Path) -> Result<Draft> {
+    let is_free = match fs::read_dir(destination) {
+        Ok(mut entries) => entries.next().is_none(),
+        Err(_) => !destination.exists(),
+    };
+    ensure!(is_free, InvalidArgument, "{} exists; choose a new folder", destination.display());
+    let absolute = std::path::absolute(destination).map_err(in_file(destination))?;
+    fs::create_dir_all(absolute.parent().unwrap_or(&absolute)).map_err(in_file(destination))?;
+    Draft::folder(&absolute)
 }

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::config::{Architecture, quantization};
 use crate::error::{ensure, error, in_file};
-use crate::files::{self, NewFolder};
+use crate::files;
 use crate::model::Model;
 use crate::source::{COMPANION_FILES, Source, Storage};
 use crate::weights::LoadOptions;
@@ -37,7 +37,7 @@ pub fn quantize<'a>(
     let Storage::Folder(original) = source.storage() else {
         return Err(error!(Unsupported, "a GGUF file cannot be quantized; start from a folder"));
     };
-    let folder = NewFolder::create(destination.as_ref())?;
+    let folder = files::new_folder(destination.as_ref())?;
     let model = Model::load(source, options.into().quantize(quantization))?;
     let summary = summarize(&model)?;
 

@@ -16,7 +16,7 @@
 //! A [`Tree`](trait@Tree) of arrays is what [`transforms`], [`io`], [`nn`] and [`optim`] work on.
 //!
 //! Everything is `Send + Sync`. Calls into MLX take one process-wide lock, which is not held while
-//! waiting for a result.
+//! your code runs or a device works. An evaluation can be awaited as an [`Event`].
 
 #![deny(unsafe_code)]
 
@@ -24,7 +24,8 @@
 extern crate self as mlx_rs;
 
 mod array;
-mod atomic;
+#[doc(hidden)]
+pub mod atomic;
 pub mod backend;
 pub mod compare;
 pub mod cpu;

@@ -3,9 +3,11 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
+use std::thread;
 
 use anyhow::Result;
-use mlx_rs::io::{Checkpoint, Format, SaveOptions, Weights, load_weights, save_weights};
+use mlx_rs::io::{Checkpoint, Format, Progress, SaveOptions, Weights, load_weights, save_weights};
 use mlx_rs::{Array, Device, Dtype, Tree, linalg, ops};
 use safetensors::SafeTensors;
 use serde_json::json;
@@ -232,5 +234,63 @@ fn packed_codes_are_never_cast() -> Result<()> {
     assert_eq!(load_weights(folder.path(), ())?["fc.weight"].item::<u32>()?, u32::MAX);
     let everything = to_half.cast_integers(true);
     assert_error(save_weights(folder.path(), &layer, everything), &["\"fc.weight\"", "packed"]);
+    Ok(())
+}
+
+/// A save whose three shards all hold `value`.
+fn save_three(path: &Path, value: f32) -> mlx_rs::Result<()> {
+    save_weights(path, &weights(&[("a", value), ("b", value), ("c", value)]), in_shards(4))
+}
+
+#[test]
+fn a_load_during_saves_gives_one_save_or_an_error() -> Result<()> {
+    for name in ["model.safetensors", "model.gguf"] {
+        let folder = tempdir()?;
+        let path = folder.path().join(name);
+        save_three(&path, 0.0)?;
+        let load = || -> mlx_rs::Result<()> {
+            let loaded = load_weights(folder.path(), ())?;
+            let values = loaded.values().map(Array::item).collect::<mlx_rs::Result<Vec<f32>>>()?;
+            assert_eq!(values, [values[0]; 3], "{name}");
+            Ok(())
+        };
+        thread::scope(|s| {
+            let save =
+                |first: u16| (first..first + 150).try_for_each(|n| save_three(&path, n.into()));
+            let savers = [1, 1000].map(|first| s.spawn(move || save(first)));
+            while !savers.iter().all(|saver| saver.is_finished()) {
+                drop(load());
+            }
+            savers.into_iter().try_for_each(|saver| saver.join().unwrap())
+        })?;
+        load()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_split_gguf_whose_save_stops_between_renames_is_an_error() -> Result<()> {
+    for stop_at in 0..3 {
+        let folder = tempdir()?;
+        let path = folder.path().join("model.gguf");
+        save_three(&path, 0.0)?;
+        let parts = [1, 2, 3].map(|n| folder.path().join(format!("model-0000{n}-of-00003.gguf")));
+        // A part's rename fails if its draft has gone, and the save stops as if it were killed.
+        let mut drafts = Vec::new();
+        let mut sabotage = |progress: Progress| {
+            for entry in fs::read_dir(folder.path()).unwrap().map(|entry| entry.unwrap().path()) {
+                if !parts.contains(&entry) && !drafts.contains(&entry) {
+                    drafts.push(entry);
+                }
+            }
+            if progress.done() == progress.total() {
+                let _ = fs::remove_file(&drafts[stop_at]);
+            }
+        };
+        let ones = weights(&[("a", 1.0), ("b", 1.0), ("c", 1.0)]);
+        assert!(save_weights(&path, &ones, in_shards(4).progress(&mut sabotage)).is_err());
+        assert_error(load_weights(folder.path(), ()), &["shard 1 of 3 is missing"]);
+        assert_error(load_weights(&parts[1], ()), &["missing"]);
+    }
     Ok(())
 }

@@ -8,6 +8,7 @@ mod compare;
 mod files;
 mod frame;
 mod hub;
+mod interrupt;
 mod language;
 mod released;
 mod released_flags;

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::io::Write;
 use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
 
 use serde::Deserialize;
 use serde_json::json;
@@ -16,7 +17,7 @@ use super::{Format, MAX_HEADER_BYTES};
 use crate::error::Result;
 
 pub(super) struct Index {
-    path: PathBuf,
+    source: Arc<Source>,
     /// The tensors that each shard should have.
     shards: BTreeMap<PathBuf, Vec<String>>,
 }
@@ -67,7 +68,7 @@ impl Index {
                 path.parent().unwrap_or(path).join(relative).components().collect::<PathBuf>();
             shards.entry(beside).or_default().extend(tensors);
         }
-        Ok(Self { path: path.to_owned(), shards })
+        Ok(Self { source, shards })
     }
 
     /// Whether none of the shards exist.
@@ -81,9 +82,12 @@ impl Index {
         if !missing.is_empty() {
             let (count, total) = (missing.len(), self.shards.len());
             let message = format!("{count} of its {total} shards are missing: {}", Few(&missing));
-            return Err(at(&self.path)(not_found(message)));
+            return Err(at(&self.source.path)(not_found(message)));
         }
 
+        // Without hard links, a save leaves the old index in place until the end.
+        let first = self.shards.keys().next().map(|path| Source::open(path).map_err(at(path)));
+        let witnesses = [Some(self.source.clone()), first.transpose()?];
         let anywhere: HashSet<&str> = self.shards.values().flatten().map(String::as_str).collect();
         let (mut all, mut warnings) = (Contents::default(), Vec::new());
         for (shard, listed) in &self.shards {
@@ -119,6 +123,7 @@ impl Index {
             metadata.append(&mut all.metadata);
             all.metadata = metadata;
         }
+        witnesses.iter().flatten().try_for_each(|source| source.check_not_replaced())?;
         Ok(Found { format: Format::Safetensors, contents: all, warnings })
     }
 }

@@ -209,6 +209,7 @@ impl Family {
             return Err(not_found(format_args!("{name}: shard {gap} of {count} is missing")));
         }
         let format = Format::of_path(first).unwrap_or(Format::Safetensors);
+        let witness = Source::open(first).map_err(at(first))?;
         let mut all = Contents::default();
         for path in self.shards.values() {
             let (_, Contents { tensors, mut metadata }) = open_file(path, Some(format))?;
@@ -216,6 +217,7 @@ impl Family {
             metadata.append(&mut all.metadata);
             all.metadata = metadata;
         }
+        witness.check_not_replaced()?;
         if format == Format::Gguf {
             gguf::finish_split(&mut all).map_err(at(first))?;
         }

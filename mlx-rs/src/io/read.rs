@@ -27,7 +27,6 @@ pub(super) fn read_one(tensor: &TensorInfo, dtype: Dtype) -> Result<Array> {
     blank.finish()
 }
 
-/// Only the calling thread uses MLX, so this also works where that thread holds the lock.
 pub(super) fn read_all(tensors: &[TensorInfo], options: ReadOptions<'_>) -> Result<Weights> {
     options.check()?;
     let jobs = tensors.iter().map(|tensor| Job::new(tensor, &options));

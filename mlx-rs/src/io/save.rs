@@ -12,7 +12,7 @@ use super::output::Output;
 use super::text::{at, shown};
 use super::{Format, MAX_AXES, MAX_TENSORS, Metadata, SaveOptions, TensorInfo};
 use super::{gguf, index, numpy, safetensors};
-use crate::atomic::{Draft, folder_of};
+use crate::atomic::{Draft, exclusively, folder_of};
 use crate::dtype::Dtype;
 use crate::error::{Result, ensure, invalid};
 
@@ -59,17 +59,28 @@ pub(crate) fn save(
     };
     let drafts = shards.iter().enumerate().map(draft_shard).collect::<Result<Vec<_>>>()?;
 
-    let mut written: Vec<_> = destination.shards(shards.len()).collect();
-    if format == Format::Safetensors && shards.len() > 1 {
-        commit_with_index(&destination, drafts, &shards)?;
-        written.push(destination.index());
-    } else {
-        drafts.into_iter().try_for_each(Draft::commit)?;
+    exclusively(folder_of(&destination.whole), || {
+        let mut written: Vec<_> = destination.shards(shards.len()).collect();
+        if format == Format::Safetensors && shards.len() > 1 {
+            commit_with_index(&destination, drafts, &shards)?;
+            written.push(destination.index());
+        } else {
+            commit_shards(&destination, drafts)?;
+        }
+        if destination.is_folder || options.max_shard_size.is_some() {
+            destination.remove_superseded(&written)?;
+        }
+        Ok(written)
+    })
+}
+
+/// The first shard is absent while the others change, so that no reader finds a mixture.
+fn commit_shards(destination: &Destination, drafts: Vec<Draft>) -> Result<()> {
+    let first = destination.shard(0, drafts.len());
+    if drafts.len() > 1 && first.symlink_metadata().is_ok() {
+        fs::remove_file(&first).map_err(at(&first))?;
     }
-    if destination.is_folder || options.max_shard_size.is_some() {
-        destination.remove_superseded(&written)?;
-    }
-    Ok(written)
+    drafts.into_iter().rev().try_for_each(Draft::commit)
 }
 
 fn draft(path: &Path, write: impl FnOnce(&mut BufWriter<&File>) -> Result<()>) -> Result<Draft> {
@@ -146,7 +157,8 @@ fn commit_with_index(
     }
     // If a rename fails, the index still needs them.
     aliases.iter_mut().for_each(|alias| alias.disable_cleanup(true));
-    drafts.into_iter().chain([index]).try_for_each(Draft::commit)?;
+    commit_shards(destination, drafts)?;
+    index.commit()?;
     aliases.iter_mut().for_each(|alias| alias.disable_cleanup(false));
     Ok(())
 }

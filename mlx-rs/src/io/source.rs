@@ -2,13 +2,13 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::text::{damaged, not_found};
+use super::text::{at, damaged, not_found};
 use super::{Metadata, TensorInfo};
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 
 /// It stays open, so its tensors can still be read after the path has been saved over.
 #[derive(Debug)]
@@ -37,6 +37,17 @@ impl Source {
         let file = File::open(path)?;
         let length = file.metadata()?.len();
         Ok(Arc::new(Self { path: path.to_owned(), file, length }))
+    }
+
+    /// Fails if the path leads to another file by now. A save removes or replaces an index and a
+    /// first shard before the other shards, which may then be of two saves.
+    pub(super) fn check_not_replaced(&self) -> Result<()> {
+        let identity = |file: fs::Metadata| (file.dev(), file.ino());
+        if fs::metadata(&self.path).map(identity).ok() == Some(identity(self.file.metadata()?)) {
+            return Ok(());
+        }
+        let message = "was saved again while it was being opened; try again";
+        Err(at(&self.path)(Error::new(ErrorKind::Io, message)))
     }
 
     pub(super) fn cursor(self: &Arc<Self>, position: u64) -> Cursor {
