@@ -44,9 +44,17 @@ impl Stream {
 
     /// Waits for all the work that has been scheduled on this stream.
     pub fn synchronize(&self) -> Result<()> {
-        // MLX's own wait would hold the lock, so first wait for a marker at the end of the queue.
+        // MLX's own wait would hold the lock, so this waits for a marker at the end of the queue.
         self.scope(|| ffi::ops::zeros(&[], Dtype::Float32)?.eval())?;
-        context::synchronize(&self.0.handle)
+        context::release_buffers(&self.0.handle)
+    }
+
+    /// Runs `body` while the stream is idle, and keeps it so. No other thread can use MLX meanwhile.
+    pub(crate) fn while_idle<R>(&self, body: impl FnOnce() -> Result<R>) -> Result<R> {
+        self.synchronize()?;
+        let _guard = ffi::lock();
+        context::synchronize(&self.0.handle)?;
+        body()
     }
 
     /// MLX's number for the stream.

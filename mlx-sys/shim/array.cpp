@@ -1,6 +1,6 @@
 #include <string>
 
-#include "support.h"
+#include "journal.h"
 
 using shim::guarded;
 using shim::unwrap;
@@ -30,7 +30,7 @@ static_assert([] {
 
 mx::array& finished(mlx_array handle) {
   auto& array = unwrap<mx::array>(handle);
-  shim::check_event(array.event());
+  shim::check_not_failed(array);
   if (!array.is_available()) {
     throw std::runtime_error("the array has not been evaluated");
   }

@@ -42,6 +42,11 @@ Batched all_mapped(Arrays arrays) {
 
 // The rule of last resort, which is right for any operation: once for each slice.
 Batched loop(const mx::array& node, const Batched& given, int batch) {
+  if (constexpr int kMaxSlices = 1 << 20; batch > kMaxSlices) {
+    throw std::invalid_argument(
+        std::string(name_of(node)) + " has no batched form, and is repeated for at most " +
+        std::to_string(kMaxSlices) + " slices");
+  }
   auto s = node.primitive().stream();
   std::vector<Arrays> slices(node.outputs().size());
   for (int slice = 0; slice < batch; slice++) {
@@ -109,6 +114,22 @@ size_t inputs_to_spread(const mx::array& node, std::string_view name) {
   return name == "Convolution" && std::get<5>(state_of<mx::Convolution>(node)) > 1;
 }
 
+// The nodes below `outputs` that depend on `inputs`, each after its own inputs.
+Arrays users_of(const Arrays& inputs, const Arrays& outputs) {
+  std::unordered_set<uintptr_t> traced;
+  for (auto& input : inputs) {
+    traced.insert(input.id());
+  }
+  Arrays users;
+  walk(outputs, is_unscheduled, [&](const mx::array& node) {
+    if (has_input_in(node, traced)) {
+      insert_outputs(node, traced);
+      users.push_back(node);
+    }
+  });
+  return users;
+}
+
 // Stands for an operation on placeholders, and answers MLX's own vmap with our rule.
 class Batchable : public Replaced {
  public:
@@ -140,11 +161,12 @@ Arrays map_graph(const Arrays& inputs, const std::vector<int>& axes, const Funct
   }
   // What stands for each array that depends on a placeholder, and its mapped axis.
   std::unordered_map<uintptr_t, std::pair<mx::array, int>> mapped;
+  Arrays sliced;
   int batch = 0;
   for (size_t index = 0; index < inputs.size(); index++) {
     if (axes[index] >= 0) {
       mapped.emplace(placeholders[index].id(), std::pair(inputs[index], 0));
-      placeholders[index].set_tracer(false);
+      sliced.push_back(placeholders[index]);
       batch = inputs[index].shape(0);
     }
   }
@@ -157,11 +179,8 @@ Arrays map_graph(const Arrays& inputs, const std::vector<int>& axes, const Funct
     }
     return found;
   };
-  walk(traced, is_unscheduled, [&](const mx::array& node) {
-    auto is_traced = [&](const mx::array& input) { return mapped.contains(input.id()); };
-    if (std::none_of(node.inputs().begin(), node.inputs().end(), is_traced)) {
-      return;
-    }
+  // A custom rule releases the lock, so the walk has to be over by then.
+  for (auto& node : users_of(sliced, traced)) {
     auto outputs = node.outputs();
     auto [results, result_axes] = vmap_rule(node, look_up(node.inputs()), batch);
     for (size_t index = 0; index < outputs.size(); index++) {
@@ -170,7 +189,7 @@ Arrays map_graph(const Arrays& inputs, const std::vector<int>& axes, const Funct
       result = axis > 0 ? mx::moveaxis(result, axis, 0, stream_of(node)) : result;
       mapped.emplace(outputs[index].id(), std::pair(result, std::min(axis, 0)));
     }
-  });
+  }
   auto [outputs, output_axes] = look_up(traced);
   for (size_t index = 0; index < outputs.size(); index++) {
     outputs[index] = spread(outputs[index], output_axes[index], batch, stream_of(outputs[index]));
@@ -233,20 +252,10 @@ int mlx_rs_vmap(
 
 int mlx_rs_graph_guard_batching(mlx_vector_array outputs, mlx_vector_array inputs) {
   return guarded([&] {
-    std::unordered_set<uintptr_t> traced;
-    for (auto& input : unwrap<Arrays>(inputs)) {
-      if (is_unscheduled(input) && !input.has_primitive()) {
-        traced.insert(input.id());
-      }
+    auto placeholders = unwrap<Arrays>(inputs);
+    std::erase_if(placeholders, std::not_fn(is_placeholder));
+    for (auto& node : users_of(placeholders, unwrap<Arrays>(outputs))) {
+      set_primitive(node, std::make_shared<Batchable>(node));
     }
-    walk(unwrap<Arrays>(outputs), is_unscheduled, [&](const mx::array& node) {
-      auto is_traced = [&](const mx::array& input) { return traced.contains(input.id()); };
-      if (std::any_of(node.inputs().begin(), node.inputs().end(), is_traced)) {
-        set_primitive(node, std::make_shared<Batchable>(node));
-        for (auto& output : node.outputs()) {
-          traced.insert(output.id());
-        }
-      }
-    });
   });
 }

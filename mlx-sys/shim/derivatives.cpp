@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "mlx/transforms.h"
+#include "tracers.h"
 #include "transforms.h"
 
 using namespace shim;
@@ -11,45 +12,10 @@ namespace {
 
 using Derivatives = std::unordered_map<uintptr_t, mx::array>;
 
-bool is_inside_transform() {
-  mx::array probe(mx::Shape{}, mx::bool_, nullptr, {});
-  probe.set_tracer(true);
-  return probe.is_tracer();
-}
-
 // Runs `body` while MLX takes itself to be differentiating, which a shared MLX has no other way in
-// to. Evaluating a tracer then keeps the graph behind it.
+// to. Its fused operations then take a form that has a derivative.
 void differentiating(const std::function<void()>& body) {
   mx::vjp(Function([&](const Arrays&) { return body(), Arrays{}; }), Arrays{}, Arrays{});
-}
-
-void unmark_tracers(Arrays pending) {
-  while (!pending.empty()) {
-    auto array = std::move(pending.back());
-    pending.pop_back();
-    if (array.is_tracer()) {
-      array.set_tracer(false);
-      pending.insert(pending.end(), array.inputs().begin(), array.inputs().end());
-      pending.insert(pending.end(), array.siblings().begin(), array.siblings().end());
-    }
-  }
-}
-
-// The rules of fused operations run MLX's transforms, which unmark the nodes that they build.
-void mark_tracers(const Arrays& results, const Arrays& sources) {
-  std::unordered_set<uintptr_t> boundary;
-  for (auto& source : sources) {
-    boundary.insert(source.id());
-  }
-  auto enter = [&](const mx::array& node) { return !boundary.contains(node.id()); };
-  walk(results, enter, [](const mx::array& node) {
-    auto& inputs = node.inputs();
-    if (std::any_of(inputs.begin(), inputs.end(), std::mem_fn(&mx::array::is_tracer))) {
-      for (auto& output : node.outputs()) {
-        output.set_tracer(true);
-      }
-    }
-  });
 }
 
 mx::array zeros_for(const mx::array& array) {
@@ -61,12 +27,13 @@ class Tape {
  public:
   Arrays inputs, outputs, nodes;
 
-  Tape(const Function& function, const Arrays& given, int& count, bool is_nested)
-      : inputs(given), is_nested_(is_nested) {
+  Tape(const Function& function, const Arrays& given, int& count) : inputs(given) {
     for (auto& input : inputs) {
       if (has_derivatives(input)) {
         input = mx::copy(input, stream_of(input));
+        // Or the rules of fused operations, which run MLX's transforms, would skip this copy.
         input.set_tracer(true);
+        live_.add(input);
         varied_.insert(input.id());
       }
     }
@@ -92,10 +59,7 @@ class Tape {
   }
 
   // Checks what a rule gave for `arrays`, since later kernels would trust its shapes.
-  Arrays conform(const mx::array& node, const Arrays& given, Arrays results, const Arrays& arrays) {
-    if (is_nested_) {
-      mark_tracers(results, concatenated(concatenated(node.outputs(), node.inputs()), given));
-    }
+  Arrays conform(const mx::array& node, Arrays results, const Arrays& arrays) {
     for (size_t index = 0; index < arrays.size(); index++) {
       if (index >= results.size() || results[index].shape() != arrays[index].shape()) {
         std::string name(name_of(node));
@@ -114,9 +78,6 @@ class Tape {
       bool is_known = found != derivatives.end() && has_derivatives(array);
       results.push_back(is_known ? found->second : zeros_for(array));
     }
-    if (!is_nested_) {
-      unmark_tracers(concatenated(concatenated(inputs, outputs), results));
-    }
     return {outputs, results};
   }
 
@@ -134,7 +95,7 @@ class Tape {
   }
 
   std::unordered_set<uintptr_t> varied_;
-  bool is_nested_;
+  LiveInputs live_;
 };
 
 void accumulate(Derivatives& totals, const mx::array& of, const mx::array& term, mx::Stream s) {
@@ -165,7 +126,7 @@ Derivatives pull_back(Tape& tape, const Arrays& cotangents) {
     for (int position : varied) {
       inputs.push_back(node->inputs()[position]);
     }
-    auto terms = tape.conform(*node, given, vjp_rule(*node, given, varied), inputs);
+    auto terms = tape.conform(*node, vjp_rule(*node, given, varied), inputs);
     for (size_t index = 0; index < inputs.size(); index++) {
       accumulate(totals, inputs[index], terms[index], stream_of(*node));
     }
@@ -185,7 +146,7 @@ Derivatives push_forward(Tape& tape, const Arrays& tangents) {
     for (int position : varied) {
       given.push_back(known.at(node.inputs()[position].id()));
     }
-    auto results = tape.conform(node, given, jvp_rule(node, given, varied), outputs);
+    auto results = tape.conform(node, jvp_rule(node, given, varied), outputs);
     for (size_t index = 0; index < outputs.size(); index++) {
       known.emplace(outputs[index].id(), results[index]);
     }
@@ -196,9 +157,8 @@ Derivatives push_forward(Tape& tape, const Arrays& tangents) {
 std::pair<Arrays, Arrays>
 differentiate(const Function& function, const Arrays& inputs, const Arrays& seeds, bool reverse) {
   std::pair<Arrays, Arrays> result;
-  bool is_nested = is_inside_transform();
   differentiating([&] {
-    Tape tape(function, inputs, reverse ? tracing.reverse : tracing.forward, is_nested);
+    Tape tape(function, inputs, reverse ? tracing.reverse : tracing.forward);
     result = reverse ? tape.finish(pull_back(tape, seeds), tape.inputs)
                      : tape.finish(push_forward(tape, seeds), tape.outputs);
   });

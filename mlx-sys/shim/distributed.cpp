@@ -1,10 +1,18 @@
-// How a rank of a distributed program ends.
+// How a rank of a distributed program starts and ends.
 #include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "shim.h"
+#include "mlx/distributed/distributed.h"
+#include "support.h"
+
+int mlx_rs_distributed_init(mlx_distributed_group* res, bool strict, const char* backend) {
+  return shim::guarded([&] {
+    shim::Unlocked unlocked;
+    res->ctx = new mx::distributed::Group(mx::distributed::init(strict, backend));
+  });
+}
 
 int mlx_rs_exit_at_once_on_failure(void) {
 #ifdef __GLIBC__

@@ -1,123 +1,176 @@
-// Evaluation in two halves, so that the wait needs no lock.
-#include <algorithm>
-#include <string>
+// An evaluation: a graph's slices, submitted one at a time, and the waits between them.
+#include "slices.h"
 
-#include "mlx/transforms.h"
-#include "support.h"
-
-using shim::guarded;
-using shim::unwrap;
+using namespace shim;
 
 namespace {
 
-struct Evaluation {
-  std::vector<mx::Event> events;
-  // Set by any thread that waits.
-  mx::Error failure;
-};
+class Evaluation {
+ public:
+  explicit Evaluation(Arrays results) : steps_{{std::move(results)}} {}
+  // One that only stands for a wait.
+  explicit Evaluation(Wait wait) : waits{std::move(wait)} {}
 
-// MLX reports a stream's error once. Later reads of the arrays that it spoiled repeat it from here.
-auto& last_failure = *new std::string("an evaluation that this array was part of failed");
-
-bool same(const mx::Event& left, const mx::Event& right) {
-  return &left.cast<char>() == &right.cast<char>() && left.value() == right.value();
-}
-
-// The error slot of the event's stream if that had failed, even after the slot has been cleared.
-// A shared MLX exports none of Event's methods, so there such a failure is seen only once.
-mx::Error* error_slot([[maybe_unused]] const mx::Event& event) {
-#ifdef MLX_STATIC
-  return event.load_error();
-#else
-  return nullptr;
-#endif
-}
-
-// Waits for an event or polls it, through an array that no other thread has.
-bool is_over(Evaluation& evaluation, const mx::Event& event, bool wait) {
-  try {
-    mx::array probe(mx::Shape{}, mx::bool_, nullptr, {});
-    probe.attach_event(event);
-    probe.set_status(mx::array::evaluated);
-    if (wait) {
-      probe.wait();
-    }
-    return probe.is_available();
-  } catch (const std::exception& error) {
-    auto message = std::make_shared<std::string>(error.what());
-    evaluation.failure.set_message(message);
-    // That took the error from the stream. Work queued behind this must still see it.
-    if (auto* slot = error_slot(event)) {
-      slot->set_message(message);
-    }
-    return true;
+  bool is_submitted() const {
+    return steps_.empty();
   }
-}
+
+  // Submits one slice or none, and returns what has to end before the next call can do more. The
+  // evaluation is over when that is nothing and it was submitted before the call.
+  std::optional<Wait> advance() {
+    if (failure_) {
+      std::rethrow_exception(failure_);
+    }
+    try {
+      auto wait = next_wait();
+      if (wait) {
+        check_not_forked();
+      }
+      return wait;
+    } catch (...) {
+      failure_ = std::current_exception();
+      steps_.clear();
+      throw;
+    }
+  }
+
+  void submit_all() {
+    while (!is_submitted()) {
+      auto wait = advance();
+      if (!is_submitted()) {
+        // Even with nothing to wait for, other threads get a turn.
+        Unlocked unlocked;
+        if (wait) {
+          wait->block();
+        }
+      }
+    }
+  }
+
+  void finish() {
+    submit_all();
+    while (auto wait = advance()) {
+      Unlocked unlocked;
+      wait->block();
+    }
+  }
+
+  // The last slice's events. They never change once it is submitted, and so need no lock.
+  std::vector<Wait> waits;
+
+ private:
+  std::optional<Wait> next_wait() {
+    if (latest_ && (is_submitted() || latest_is_fallible_)) {
+      if (auto wait = unfinished(latest_)) {
+        return wait;
+      }
+    }
+    if (is_submitted()) {
+      return {};
+    }
+    settle();
+    auto nodes = unscheduled_below(steps_.back().results);
+    if (!std::exchange(is_cut_, true)) {
+      if (auto earlier = cut(nodes, steps_.back().results); !earlier.empty()) {
+        std::move(earlier.begin(), earlier.end(), std::back_inserter(steps_));
+        nodes = unscheduled_below(steps_.back().results);
+      }
+    }
+    if (auto wait = obstacle(nodes)) {
+      return wait;
+    }
+    latest_ = submit(std::move(nodes), steps_.back().results);
+    latest_is_fallible_ = steps_.back().is_fallible;
+    steps_.pop_back();
+    if (is_submitted() && latest_) {
+      for (auto& event : latest_->events) {
+        waits.push_back({latest_, event});
+      }
+    }
+    return {};
+  }
+
+  // Last first.
+  std::vector<Step> steps_;
+  bool is_cut_ = false, latest_is_fallible_ = false;
+  std::shared_ptr<Slice> latest_;
+  std::exception_ptr failure_;
+};
 
 } // namespace
 
-void shim::check_event(const mx::Event& event) {
-  if (!error_slot(event)) {
-    return;
-  }
-  try {
-    mx::synchronize(event.stream());
-    error_slot(event)->check();
-  } catch (const std::exception& error) {
-    last_failure = error.what();
-  }
-  throw std::runtime_error(last_failure);
+void shim::evaluate(const Arrays& arrays) {
+  Evaluation(arrays).finish();
 }
 
-int mlx_rs_schedule(mlx_rs_event* res, mlx_vector_array handle, bool tracing) {
+int mlx_rs_evaluate(mlx_vector_array arrays) {
+  return guarded([&] { evaluate(unwrap<Arrays>(arrays)); });
+}
+
+int mlx_rs_event_new(mlx_rs_event* res, mlx_vector_array arrays) {
+  return guarded([&] { res->ctx = new Evaluation(unwrap<Arrays>(arrays)); });
+}
+
+int mlx_rs_schedule(mlx_rs_event* res, mlx_vector_array arrays, bool finish) {
   return guarded([&] {
-    auto& arrays = unwrap<std::vector<mx::array>>(handle);
-    shim::prepare(arrays);
-    if (tracing) {
-      mx::eval(arrays);
-    } else {
-      mx::async_eval(arrays);
-    }
-    auto evaluation = std::make_unique<Evaluation>();
-    auto& events = evaluation->events;
-    for (auto& array : arrays) {
-      auto& event = array.event();
-      auto is_this = [&](const mx::Event& other) { return same(event, other); };
-      if (event.valid() && std::none_of(events.rbegin(), events.rend(), is_this)) {
-        events.push_back(event);
-      }
-    }
+    auto evaluation = std::make_unique<Evaluation>(unwrap<Arrays>(arrays));
+    finish ? evaluation->finish() : evaluation->submit_all();
     res->ctx = evaluation.release();
   });
 }
 
-void mlx_rs_event_wait(mlx_rs_event handle) {
-  auto& evaluation = unwrap<Evaluation>(handle);
-  for (auto& event : evaluation.events) {
-    is_over(evaluation, event, true);
+int mlx_rs_event_finish(mlx_rs_event event) {
+  return guarded([&] { unwrap<Evaluation>(event).finish(); });
+}
+
+int mlx_rs_event_poll(mlx_rs_progress* res, mlx_rs_event event) {
+  return guarded([&] {
+    auto& evaluation = unwrap<Evaluation>(event);
+    auto wait = evaluation.is_submitted() ? std::nullopt : evaluation.advance();
+    if (!wait && evaluation.is_submitted()) {
+      wait = evaluation.advance();
+    }
+    *res = {!wait && evaluation.is_submitted()};
+    if (wait) {
+      auto stream = wait->event.stream();
+      res->stream = stream.index;
+      res->obstacle.ctx = new Evaluation(backlog_of(stream).oldest.value_or(*wait));
+    }
+  });
+}
+
+void mlx_rs_event_wait(mlx_rs_event event) {
+  for (auto& wait : unwrap<Evaluation>(event).waits) {
+    wait.block();
   }
 }
 
-int mlx_rs_event_is_signaled(bool* res, mlx_rs_event handle) {
+int mlx_rs_event_is_signaled(bool* res, mlx_rs_event event) {
   return guarded([&] {
-    auto& evaluation = unwrap<Evaluation>(handle);
-    auto poll = [&](const mx::Event& event) { return is_over(evaluation, event, false); };
-    *res = std::all_of(evaluation.events.begin(), evaluation.events.end(), poll);
+    auto& evaluation = unwrap<Evaluation>(event);
+    try {
+      *res = evaluation.is_submitted() && !evaluation.advance();
+    } catch (const std::exception&) {
+      *res = true;
+    }
   });
 }
 
-int mlx_rs_event_check(mlx_rs_event handle) {
-  return guarded([&] {
-    auto& evaluation = unwrap<Evaluation>(handle);
-    std::for_each(evaluation.events.begin(), evaluation.events.end(), shim::check_event);
-    // Checking clears an error, so check a copy.
-    mx::Error failure;
-    failure.store_if_valid(&evaluation.failure);
-    failure.check();
-  });
+int mlx_rs_event_check(mlx_rs_event event) {
+  return guarded([&] { unwrap<Evaluation>(event).advance(); });
 }
 
-int mlx_rs_event_free(mlx_rs_event handle) {
-  delete static_cast<Evaluation*>(handle.ctx);
+int mlx_rs_event_free(mlx_rs_event event) {
+  delete static_cast<Evaluation*>(event.ctx);
   return 0;
+}
+
+int mlx_rs_release_buffers(mlx_stream handle) {
+  return guarded([&] {
+    auto stream = unwrap<mx::Stream>(handle);
+    settle();
+    if (stream.device == mx::Device::gpu && backlog_of(stream).slices == 0) {
+      mx::synchronize(stream);
+    }
+  });
 }

@@ -10,21 +10,54 @@ using namespace shim;
 
 namespace {
 
-// MLX's exporter writes a constant's memory as it lies.
-void pack_constants(Arrays& arrays) {
-  for (auto& array : arrays) {
-    if (is_unscheduled(array) || array.has_primitive()) {
-      continue;
+// The arrays that the graph starts from, and that have been scheduled.
+template <typename Test>
+Arrays constants_below(const Arrays& roots, Test is_wanted) {
+  Arrays constants;
+  std::unordered_set<uintptr_t> seen;
+  auto enter = [&](const mx::array& node) {
+    bool is_constant = !is_unscheduled(node) && !node.has_primitive();
+    if (is_constant && is_wanted(node) && seen.insert(node.id()).second) {
+      constants.push_back(node);
     }
-    check_event(array.event());
-    array.wait();
-    if (!array.flags().row_contiguous) {
-      auto packed = mx::contiguous(array, false, mx::Device(mx::Device::cpu));
-      packed.eval();
-      array = packed;
+    return true;
+  };
+  walk(roots, enter, [](auto&) {});
+  return constants;
+}
+
+// MLX's exporter writes a constant's memory as it lies, so each gets a finished row-major twin.
+class PackedConstants {
+ public:
+  explicit PackedConstants(const Arrays& roots) {
+    // During a wait, another thread may turn more of the graph into constants.
+    auto is_new = [&](const mx::array& constant) { return !twins_.contains(constant.id()); };
+    for (Arrays found; !(found = constants_below(roots, is_new)).empty();) {
+      auto twins = found;
+      for (auto& twin : twins) {
+        bool is_packed = twin.flags().row_contiguous;
+        twin = is_packed ? twin : mx::contiguous(twin, false, mx::Device(mx::Device::cpu));
+      }
+      evaluate(twins);
+      for (size_t index = 0; index < found.size(); index++) {
+        twins[index].wait();
+        twins_.emplace(found[index].id(), std::pair(found[index], twins[index]));
+      }
     }
   }
-}
+
+  void substitute(Arrays& arrays) const {
+    for (auto& array : arrays) {
+      if (auto entry = twins_.find(array.id()); entry != twins_.end()) {
+        array = entry->second.second;
+      }
+    }
+  }
+
+ private:
+  // The constant is held, so that its number stays its own.
+  std::unordered_map<uintptr_t, std::pair<mx::array, mx::array>> twins_;
+};
 
 // Rewrites a node that MLX cannot write to a file as one that it can.
 void lower_for_export(const mx::array& node) {
@@ -50,8 +83,14 @@ void lower_for_export(const mx::array& node) {
 class KeptApart {
  public:
   void operator()(const mx::array& node) {
-    // Anything but a tracer outlives the trace.
-    if (node.siblings().empty() || !node.is_tracer()) {
+    auto& inputs = node.inputs();
+    // Only what depends on a placeholder belongs to the trace.
+    if (std::none_of(inputs.begin(), inputs.end(), is_placeholder) &&
+        !has_input_in(node, traced_)) {
+      return;
+    }
+    insert_outputs(node, traced_);
+    if (node.siblings().empty()) {
       return;
     }
     auto& primitive = node.primitive_ptr();
@@ -67,6 +106,7 @@ class KeptApart {
   }
 
  private:
+  std::unordered_set<uintptr_t> traced_;
   std::vector<std::shared_ptr<mx::Primitive>> seen_;
 };
 
@@ -103,13 +143,14 @@ int mlx_rs_graph_depth(size_t* res, mlx_vector_array outputs, mlx_vector_array i
 int mlx_rs_graph_prepare_export(mlx_vector_array outputs) {
   return guarded([&] {
     auto& roots = unwrap<Arrays>(outputs);
-    pack_constants(roots);
+    PackedConstants constants(roots);
+    constants.substitute(roots);
     KeptApart keep_apart;
     walk(roots, any, [&](const mx::array& node) {
       lower_for_export(node);
       keep_apart(node);
       auto packed = node;
-      pack_constants(packed.inputs());
+      constants.substitute(packed.inputs());
       become(node, packed); // Each output has its own list of the inputs.
     });
   });
@@ -121,6 +162,8 @@ int mlx_rs_graph_pack_constants(mlx_vector_array outputs) {
 
 int mlx_rs_graph_prepare_fusion(mlx_vector_array outputs) {
   return guarded([&] {
+    // MLX merges scalars by their values, which one that has failed does not have.
+    evaluate(constants_below(unwrap<Arrays>(outputs), [](auto& x) { return x.size() == 1; }));
     KeptApart keep_apart;
     walk(unwrap<Arrays>(outputs), is_unscheduled, [&](const mx::array& node) {
       keep_double_precision(node);

@@ -47,6 +47,23 @@ inline bool is_unscheduled(const mx::array& array) {
   return array.status() == mx::array::unscheduled;
 }
 
+inline bool is_placeholder(const mx::array& array) {
+  return is_unscheduled(array) && !array.has_primitive();
+}
+
+template <typename Ids>
+bool has_input_in(const mx::array& node, const Ids& ids) {
+  auto is_in = [&](const mx::array& input) { return ids.contains(input.id()); };
+  return std::any_of(node.inputs().begin(), node.inputs().end(), is_in);
+}
+
+inline void insert_outputs(const mx::array& node, std::unordered_set<uintptr_t>& ids) {
+  ids.insert(node.id());
+  for (auto& sibling : node.siblings()) {
+    ids.insert(sibling.id());
+  }
+}
+
 inline bool is_one_of(std::string_view name, std::initializer_list<std::string_view> names) {
   return std::find(names.begin(), names.end(), name) != names.end();
 }
@@ -116,6 +133,12 @@ inline void become(const mx::array& node, const mx::array& twin) {
   }
   set_primitive(node, twin.primitive_ptr());
 }
+
+// Makes unevaluated nodes, each after its inputs, safe to hand to MLX's evaluator.
+void guard(const Arrays& nodes);
+
+// Whether the node throws on its stream's thread for some values.
+bool fails_late(const mx::array& node);
 
 // Gives an f64 node a kernel of full precision, if MLX's works in f32.
 void keep_double_precision(const mx::array& node);

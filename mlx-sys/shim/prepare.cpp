@@ -1,7 +1,7 @@
 // Guards that act on the graph just before it is evaluated. There they also cover the nodes that
 // MLX adds by itself: those of composite ops, gradients, vmap and compiled functions.
 #include "graph.h"
-#include "mlx/transforms.h"
+#include "mlx/backend/cpu/encoder.h"
 
 using namespace shim;
 
@@ -52,76 +52,45 @@ bool bypass_if_empty(const mx::array& node, std::string_view name) {
   return true;
 }
 
-// These throw on the stream's thread for some values, after their outputs count as computed.
-bool fails_late(const mx::array& node, std::string_view name) {
-  return is_one_of(name, {"Inverse", "SVD", "Eig", "Eigh", "Cholesky", "LUF", "MaskedScatter"}) &&
-      node.primitive().device() == mx::Device::cpu;
-}
-
-// LAPACK never returns from some of these, and complains on standard output about others.
-void require_finite(const mx::array& matrix, std::string_view name, mx::Stream stream) {
-  auto finite = [&](const mx::array& part) {
-    auto verdict = mx::all(mx::isfinite(part, stream), stream);
-    return is_empty(part) || verdict.item<bool>();
-  };
-  bool is_complex = matrix.dtype() == mx::complex64;
-  if (!finite(mx::real(matrix, stream)) || (is_complex && !finite(mx::imag(matrix, stream)))) {
-    throw std::invalid_argument(std::string(name) + " needs a matrix without NaN or infinity");
+// LAPACK never returns from some of these, and complains on standard output about others. So it is
+// given zeros, and the node fails.
+void require_finite(const mx::array& node) {
+  auto factorize = node.primitive_ptr();
+  auto s = factorize->stream();
+  auto matrix = node.inputs()[0];
+  auto is_finite = mx::all(mx::isfinite(mx::real(matrix, s), s), s);
+  if (matrix.dtype() == mx::complex64) {
+    is_finite = mx::logical_and(is_finite, mx::all(mx::isfinite(mx::imag(matrix, s), s), s), s);
   }
+  Arrays inputs{mx::where(is_finite, matrix, mx::array(0, matrix.dtype()), s), is_finite};
+  for (auto& output : node.outputs()) {
+    output.inputs() = inputs;
+  }
+  replace_kernel(node, [factorize, s](const Arrays& inputs, Arrays& outputs) {
+    auto& encoder = mx::cpu::get_command_encoder(s);
+    encoder.dispatch([ok = inputs[1].data<bool>(), name = factorize->name()] {
+      if (!*ok) {
+        throw std::invalid_argument(std::string(name) + " needs a matrix without NaN or infinity");
+      }
+    });
+    factorize->eval_cpu({inputs[0]}, outputs);
+  });
 }
 
 // LAPACK stops at the first pivot that is not positive and leaves it in place. MLX carries on.
 template <typename Real>
-void require_positive_diagonal(const mx::array& factor) {
-  size_t side = factor.shape(-1);
-  for (size_t row = 0; row < factor.size() / side; row++) {
-    if (!(factor.data<Real>()[row * side + row % side] > 0)) {
-      throw std::runtime_error("cholesky: the matrix is not positive definite");
-    }
-  }
-}
-
-void evaluate_and_check(const Arrays& outputs, std::string_view name) {
-  try {
-    mx::eval(outputs);
-  } catch (const std::runtime_error& error) {
-    if (name == "Inverse" && std::string_view(error.what()).find("error code") != name.npos) {
-      throw std::runtime_error("cannot invert or solve: the matrix is singular");
-    }
-    throw;
-  }
-  if (name == "Cholesky") {
-    bool is_double = outputs[0].dtype() == mx::float64;
-    is_double ? require_positive_diagonal<double>(outputs[0])
-              : require_positive_diagonal<float>(outputs[0]);
-  }
-}
-
-// Evaluates one node by itself. If it fails it becomes unevaluated again, with a kernel that
-// repeats the error, so that neither it nor anything built on it can ever be read.
-void evaluate_alone(const mx::array& node) {
-  auto primitive = node.primitive_ptr(), built_with = original(node);
-  auto outputs = node.outputs();
-  mx::eval(node.inputs());
-  if (is_one_of(primitive->name(), {"SVD", "Eig"})) {
-    require_finite(node.inputs()[0], primitive->name(), primitive->stream());
-  }
-  try {
-    evaluate_and_check(outputs, primitive->name());
-  } catch (const std::exception& error) {
-    shim::drain(primitive->stream());
-    if (node.status() != mx::array::unscheduled) {
-      auto repeat = [message = std::string(error.what())](const Arrays&, Arrays&) {
-        throw std::runtime_error(message);
-      };
-      auto failed = std::make_shared<Replaced>(built_with, repeat);
-      for (auto& output : outputs) {
-        output.primitive_ptr() = failed;
-        output.set_status(mx::array::unscheduled);
+void require_positive_diagonal(const mx::array& node) {
+  replace_kernel(node, [factorize = node.primitive_ptr()](const Arrays& inputs, Arrays& outputs) {
+    factorize->eval_cpu(inputs, outputs);
+    size_t side = outputs[0].shape(-1), rows = outputs[0].size() / side;
+    mx::cpu::get_command_encoder(factorize->stream()).dispatch([=, at = outputs[0].data<Real>()] {
+      for (size_t row = 0; row < rows; row++) {
+        if (!(at[row * side + row % side] > 0)) {
+          throw std::runtime_error("cholesky: the matrix is not positive definite");
+        }
       }
-    }
-    throw;
-  }
+    });
+  });
 }
 
 void guard_kernel(const mx::array& node, std::string_view name, bool has_windows) {
@@ -129,6 +98,11 @@ void guard_kernel(const mx::array& node, std::string_view name, bool has_windows
     guard_split(node);
   } else if (name == "Convolution") {
     guard_convolution(node);
+  } else if (is_one_of(name, {"SVD", "Eig"}) && fails_late(node) && !is_empty(node.inputs()[0])) {
+    require_finite(node);
+  } else if (name == "Cholesky" && fails_late(node)) {
+    node.dtype() == mx::float64 ? require_positive_diagonal<double>(node)
+                                : require_positive_diagonal<float>(node);
   } else if (name.starts_with("Compiled")) {
     distinguish_constants(node);
   } else if (has_windows && is_reduction(name)) {
@@ -141,37 +115,26 @@ void guard_kernel(const mx::array& node, std::string_view name, bool has_windows
 
 } // namespace
 
-void shim::prepare(Arrays& arrays) {
-  Arrays fallible;
+bool shim::fails_late(const mx::array& node) {
+  return node.primitive().device() == mx::Device::cpu &&
+      is_one_of(name_of(node),
+                {"Inverse", "SVD", "Eig", "Eigh", "Cholesky", "LUF", "MaskedScatter"});
+}
+
+void shim::guard(const Arrays& nodes) {
   // Whether the graph so far holds an overlapping view. Most never do, and pay nothing for them.
   bool has_windows = false;
-
-  auto enter = [&](const mx::array& node) {
-    if (!is_unscheduled(node)) {
-      check_event(node.event());
-      has_windows = has_windows || overlaps(node);
-    } else if (!node.has_primitive() && !node.is_tracer()) {
-      throw std::invalid_argument(
-          "this depends on a placeholder that was kept after vmap, compile or export had returned, "
-          "or that a checkpointed or custom function captured instead of taking it as an input");
+  for (auto& node : nodes) {
+    for (auto& input : node.inputs()) {
+      has_windows = has_windows || (!is_unscheduled(input) && overlaps(input));
     }
-    return is_unscheduled(node);
-  };
-  walk(arrays, enter, [&](const mx::array& node) {
-    check_size(node.shape(), node.dtype());
-    leave_first_gpu_stream(node.primitive());
     guard_large(node);
     // A guard may give the node another primitive, and the name belongs to this one.
     auto primitive = node.primitive_ptr();
     std::string_view name = primitive->name();
     has_windows = has_windows || name_of(node) == "AsStrided";
-    if (fails_late(node, name)) {
-      fallible.push_back(node);
-    }
     if (name != Replaced::kName && !bypass_if_empty(node, name)) {
       guard_kernel(node, name, has_windows);
     }
-  });
-  // Inputs come before the nodes that use them.
-  std::for_each(fallible.begin(), fallible.end(), evaluate_alone);
+  }
 }

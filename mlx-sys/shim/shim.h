@@ -4,6 +4,8 @@
 
 #include "mlx/c/array.h"
 #include "mlx/c/closure.h"
+#include "mlx/c/compile.h"
+#include "mlx/c/distributed_group.h"
 #include "mlx/c/fft.h"
 #include "mlx/c/graph_utils.h"
 #include "mlx/c/optional.h"
@@ -22,6 +24,25 @@ typedef enum mlx_rs_error_class_ {
 
 // The class of the exception being reported. Call it from the error handler.
 mlx_rs_error_class mlx_rs_current_error_class(void);
+
+// The caller's lock, which every other function here expects to be held. Those that wait release it
+// meanwhile, so another thread may have changed any unevaluated graph by the time that they return.
+typedef struct mlx_rs_host_ {
+  void (*lock)(void);
+  void (*unlock)(void);
+  // Releases it however often this thread holds it, and returns what `resume` needs to undo that.
+  size_t (*suspend)(void);
+  void (*resume)(size_t depth);
+  // Says that this thread's share of MLX's state is about to be destroyed.
+  void (*end_thread)(void);
+} mlx_rs_host;
+// Call it first, if at all.
+void mlx_rs_set_host(mlx_rs_host host);
+
+// mlx-c's functions of these names, which here wait without the lock.
+int mlx_rs_clear_cache(void);
+int mlx_rs_set_cache_limit(size_t* res, size_t bytes);
+int mlx_rs_distributed_init(mlx_distributed_group* res, bool strict, const char* backend);
 
 // Creates MLX's process-wide objects, which makes the calling thread its main thread.
 int mlx_rs_start(void);
@@ -69,6 +90,9 @@ int mlx_rs_array_allocate(mlx_array* res, const int* shape, size_t ndim, mlx_dty
 
 // The longest chain of nodes that leads from `outputs` down to `inputs` or to a constant.
 int mlx_rs_graph_depth(size_t* res, mlx_vector_array outputs, mlx_vector_array inputs);
+// Whether the arrays depend on a placeholder, or on what any thread is differentiating.
+int mlx_rs_graph_has_tracer(bool* res, mlx_vector_array arrays);
+int mlx_rs_graph_has_placeholder(bool* res, mlx_vector_array arrays, mlx_vector_array ignored);
 // Makes the graph's constants row-major, and rewrites operations that MLX's exporter lacks.
 int mlx_rs_graph_prepare_export(mlx_vector_array outputs);
 // The same, under the name that it was released with.
@@ -90,6 +114,12 @@ int mlx_rs_differentiate(
 int mlx_rs_vmap(
     mlx_vector_array* res, mlx_closure function, mlx_vector_array inputs, const int* axes,
     size_t count);
+// False if the default device needs a compiler that this machine lacks.
+int mlx_rs_can_compile(bool* res);
+// Traces the function once, and gives one that replays it, on arrays like `examples`.
+int mlx_rs_compile(
+    mlx_closure* res, mlx_closure function, mlx_vector_array examples, bool shapeless,
+    mlx_compile_mode mode);
 // Copies of a function's `outputs`, with rules for the transforms. Each rule is given the inputs
 // and then: `vjp` the cotangents and outputs, `jvp` the tangents, and `vmap` the outputs. Under
 // `vmap`, an array that is mapped has one more axis, its first, and so must each result.
@@ -117,19 +147,38 @@ int mlx_rs_istft(
     mlx_array* res, mlx_array frames, int n_fft, int hop_length, mlx_array window, bool center,
     mlx_fft_norm norm, bool onesided, mlx_optional_int length, mlx_stream stream);
 
-// The completion of one scheduled evaluation.
+// Computes the arrays, and waits.
+int mlx_rs_evaluate(mlx_vector_array arrays);
+
+// One evaluation, whose graph is handed to the devices a slice at a time.
 typedef struct mlx_rs_event_ {
   void* ctx;
 } mlx_rs_event;
 
-// Starts evaluating the arrays, or finishes too if `tracing`, where MLX allows nothing else.
-int mlx_rs_schedule(mlx_rs_event* res, mlx_vector_array arrays, bool tracing);
-// The one function that may run while another thread is inside MLX.
+typedef struct mlx_rs_progress_ {
+  bool is_over;
+  // If not empty, polling is useless until mlx_rs_event_wait has returned for this. The caller
+  // frees it. The obstacles on one stream end in the order in which they were given out.
+  mlx_rs_event obstacle;
+  int stream;
+} mlx_rs_progress;
+
+// Hands nothing over yet.
+int mlx_rs_event_new(mlx_rs_event* res, mlx_vector_array arrays);
+// Hands over every slice, and with `finish` also waits for the last.
+int mlx_rs_schedule(mlx_rs_event* res, mlx_vector_array arrays, bool finish);
+// Hands over at most one slice, and never waits.
+int mlx_rs_event_poll(mlx_rs_progress* res, mlx_rs_event event);
+// Hands over the rest, and waits.
+int mlx_rs_event_finish(mlx_rs_event event);
+// For an obstacle, or an event from mlx_rs_schedule. It needs no lock.
 void mlx_rs_event_wait(mlx_rs_event event);
 int mlx_rs_event_is_signaled(bool* res, mlx_rs_event event);
 // Reports the evaluation's failure, each time that it is called. Call it after waiting.
 int mlx_rs_event_check(mlx_rs_event event);
 int mlx_rs_event_free(mlx_rs_event event);
+// Lets an idle GPU stream free what its last work used.
+int mlx_rs_release_buffers(mlx_stream stream);
 
 #ifdef __cplusplus
 }

@@ -37,17 +37,34 @@ int guarded(Body body) {
 // Throws unless the array's dimensions are valid and its size in bytes fits an int64_t.
 void check_size(const mx::Shape& shape, mx::Dtype dtype);
 
-// Throws if the evaluation behind `event` failed.
-void check_event(const mx::Event& event);
+// An array with no value and no operation, as vmap and compile trace with.
+inline mx::array placeholder(mx::Shape shape, mx::Dtype dtype) {
+  return {std::move(shape), dtype, nullptr, {}};
+}
 
-// Waits for a stream and clears its pending error.
-void drain(mx::Stream stream);
+// Lets other threads into MLX while it lives.
+class Unlocked {
+ public:
+  Unlocked();
+  Unlocked(const Unlocked&) = delete;
+  ~Unlocked();
+
+ private:
+  size_t depth_;
+};
+
+// Throws in the child of a fork, which has none of the streams' threads.
+void check_not_forked();
+
+// Has this thread hold the lock while it frees its cuBLAS and cuDNN handles. That synchronizes the
+// device, which aborts the process if another thread is capturing a CUDA graph.
+void lock_while_cuda_thread_ends();
 
 // Moves a primitive off the stream of mlx_rs_start_gpu, which only one thread may use. An imported
 // function's primitives start there, because MLX gives them the first stream of their device.
 void leave_first_gpu_stream(mx::Primitive& primitive);
 
-// Makes the unevaluated graph below `arrays` safe to hand to MLX's evaluator.
-void prepare(std::vector<mx::array>& arrays);
+// Computes the arrays, and waits without the lock.
+void evaluate(const std::vector<mx::array>& arrays);
 
 } // namespace shim

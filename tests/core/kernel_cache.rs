@@ -35,7 +35,7 @@ fn entries(folder: &Path) -> io::Result<Vec<PathBuf>> {
 }
 
 #[test]
-fn kernels_are_kept_whole_in_a_private_folder() {
+fn kernels_are_kept_whole_in_a_private_folder_or_not_made() {
     with_fresh(&["TMPDIR"], |temporary| {
         assert_eq!(fused(|x| -x)?, -9.0);
         let folder = entries(temporary)?.into_iter().find(|path| path.is_dir()).unwrap();
@@ -46,9 +46,11 @@ fn kernels_are_kept_whole_in_a_private_folder() {
         fs::set_permissions(&folder, Permissions::from_mode(0o777))?;
         assert_error(fused(Array::sqrt), &["not private"]);
         fs::remove_dir_all(temporary)?;
-        assert!(fused(Array::sqrt).is_err());
-        fs::create_dir(temporary)?;
         assert_eq!(fused(Array::sqrt)?, 3.0);
+        // Not even root can make a folder in a file.
+        fs::write(temporary, "")?;
+        assert_eq!(fused(Array::abs)?, 9.0);
+        fs::remove_file(temporary)?;
         Ok(())
     });
 }

@@ -40,7 +40,10 @@ const UNBOUND: &[(&str, &str)] = &[
         "vjp jvp value_and_grad detail_vmap_* checkpoint custom_function
          fast_scaled_dot_product_attention",
     ),
-    ("`set_compile_mode` covers it", "enable_compile disable_compile"),
+    (
+        "the shim compiles a function once for all threads",
+        "enable_compile disable_compile set_compile_mode detail_compile* compile_cache_free",
+    ),
     (
         "files are read and written in Rust",
         "load* save* io_* map_string_to_string_* map_string_to_array_iterator_*",
@@ -55,6 +58,7 @@ const UNBOUND: &[(&str, &str)] = &[
         "the shim guards the graph, schedules it and waits outside the lock",
         "eval async_eval array_eval array_wait",
     ),
+    ("the shim's forms wait without the lock", "clear_cache set_cache_limit distributed_init"),
     ("the shim returns the text instead of writing to a `FILE`", "export_to_dot print_graph"),
     ("it raises errors from C; they are only received here", "error"),
     (

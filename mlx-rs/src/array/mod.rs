@@ -9,7 +9,7 @@ pub use shape::{IntoShape, ShapeLength};
 use crate::dtype::{Dtype, Element};
 use crate::error::{Error, ErrorKind, Result, ensure, invalid};
 pub use crate::ffi::array::Array;
-use crate::ffi::{self, ArrayList, event::Pending};
+use crate::ffi::{self, ArrayList};
 use crate::stream::on_cpu;
 
 impl Array {
@@ -67,7 +67,7 @@ impl Array {
 
     /// Computes the array now, if that has not been done. [`eval`](crate::eval) takes several.
     pub fn eval(&self) -> Result<()> {
-        Pending::schedule(&ArrayList::new([self])?)?.wait()
+        ffi::event::evaluate(&ArrayList::new([self])?)
     }
 
     /// Evaluates the array and copies out its elements in row-major order, whatever its strides.

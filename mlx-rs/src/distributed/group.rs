@@ -1,13 +1,13 @@
 //! Joining and splitting groups of processes.
 
-use std::sync::OnceLock;
 use std::{fmt, ptr};
+
+use parking_lot::Mutex;
 
 use super::launch::Backend;
 use crate::device::Device;
 use crate::error::{Result, ensure};
 use crate::ffi::distributed::{self as ffi, GroupHandle};
-use crate::ffi::lock;
 use crate::options::options;
 use crate::stream::Stream;
 use crate::tree::{Tree, Visitor, VisitorMut};
@@ -58,17 +58,17 @@ options! {
 /// It waits for the others to call it too. After it, on Linux, a process that exits with a non-zero
 /// status does so without finishing its pending work, in which the others may never join.
 pub fn init(options: impl Into<InitOptions>) -> Result<Group> {
-    static WORLD: OnceLock<Group> = OnceLock::new();
+    static WORLD: Mutex<Option<Group>> = Mutex::new(None);
     let InitOptions { backend, strict } = options.into();
-    let _guard = lock();
-    let world = match WORLD.get() {
-        Some(world) => world.clone(),
+    let mut known = WORLD.lock();
+    let world = match known.clone() {
+        Some(world) => world,
         None => join(backend).map_err(|error| error.context("distributed::init"))?,
     };
     if let Some(joined) = world.backend() {
         let asked = backend.unwrap_or(joined);
         ensure!(asked == joined, "distributed::init: already connected over {joined}, not {asked}");
-        WORLD.get_or_init(|| world.clone());
+        *known = Some(world.clone());
     }
     ensure!(
         !strict || world.size() > 1,
@@ -125,10 +125,9 @@ impl Group {
         let key = options.into().key.unwrap_or(self.rank());
         ensure!(color >= 0 && key >= 0, "split: the color {color} or the key {key} is negative");
         let Some(peers) = self.0 else { return Ok(Self::alone()) };
-        // The back end must be idle, and stay so, while this thread calls it.
-        let _guard = lock();
-        peers.stream.synchronize()?;
-        Self::keep(ffi::split(&peers.handle, color, key)?, peers.backend, peers.stream.clone())
+        // The back end takes one call at a time.
+        let handle = peers.stream.while_idle(|| ffi::split(&peers.handle, color, key))?;
+        Self::keep(handle, peers.backend, peers.stream.clone())
     }
 
     fn keep(handle: GroupHandle, backend: Backend, stream: Stream) -> Result<Self> {

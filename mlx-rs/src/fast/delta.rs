@@ -22,7 +22,8 @@ options! {
 ///
 /// At each position the state decays, `S = g S`, moves towards the value,
 /// `S += beta (v - S k) kᵀ`, and is read, `y = S q`. The state is `f32`; the other inputs are first
-/// rounded to the type of `q` and `k`. Several value heads may share a key head.
+/// rounded to the type of `q` and `k`. Several value heads may share a key head. One call takes
+/// at most 2²⁰ positions.
 ///
 /// | Array | Shape |
 /// |---|---|
@@ -72,6 +73,12 @@ fn update(inputs: [&Array; 5], options: GatedDeltaOptions<'_>) -> Result<(Array,
         );
         return Ok((zeros(v.shape(), floating(promote(q.dtype(), k.dtype())))?, state?));
     }
+    // Without a fused kernel, MLX adds nodes for each.
+    const MAX_POSITIONS: i32 = 1 << 20;
+    ensure!(
+        positions <= MAX_POSITIONS,
+        "{positions} positions is over the limit of {MAX_POSITIONS}"
+    );
     // Metal's kernel reads one gate for each head. MLX does not use it if there is a mask.
     let all = (gates.ndim() == 4).then(|| ones([batch, positions], Dtype::Bool)).transpose()?;
     let results =

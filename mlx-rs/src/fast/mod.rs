@@ -51,7 +51,7 @@ pub fn layer_norm<'a>(
     let fused = ffi::fast::layer_norm(x, weight, bias, eps)?;
     // CUDA's gradient kernel misreads the end of a row that is not a multiple of 16 bytes.
     let is_ragged = !(x.dim(-1)? as usize * fused.dtype().size()).is_multiple_of(16);
-    if !(is_ragged && ffi::event::is_tracing() && backend::has_cuda() && !runs_on_cpu()) {
+    if !(is_ragged && backend::has_cuda() && !runs_on_cpu() && ffi::tracing::is_traced([&fused])?) {
         return Ok(fused);
     }
     let x = x.astype(Dtype::Float32)?;

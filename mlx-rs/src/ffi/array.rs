@@ -6,7 +6,9 @@ use std::{ptr, slice};
 use mlx_sys as sys;
 
 use super::bind::{Argument, Output, bind, handle};
-use super::lock::{lock, take_error};
+use super::disposal;
+use super::lock::lock;
+use super::runtime::take_error;
 use crate::dtype::Dtype;
 use crate::error::Result;
 
@@ -34,7 +36,7 @@ pub struct Array {
     pub(crate) frozen: bool,
 }
 
-// SAFETY: the handle is used only under the lock, and the shape never changes.
+// SAFETY: apart from cloning, the handle is used only under the lock, and the shape never changes.
 unsafe impl Send for Array {}
 // SAFETY: as above.
 unsafe impl Sync for Array {}
@@ -182,8 +184,8 @@ impl Output for Array {
 impl Clone for Array {
     fn clone(&self) -> Self {
         let mut handle = sys::mlx_array::default();
-        let _guard = lock();
-        // SAFETY: the lock is held, the source is live, and the target is empty.
+        // SAFETY: the source is live and the target is empty. This only adds to an atomic count that
+        // is above zero already, so it needs no lock.
         if unsafe { sys::mlx_array_set(&mut handle, self.handle) } != 0 {
             // Only the allocation of the handle itself can fail.
             std::alloc::handle_alloc_error(std::alloc::Layout::new::<[usize; 2]>());
@@ -195,9 +197,12 @@ impl Clone for Array {
 impl Drop for Array {
     #[inline]
     fn drop(&mut self) {
-        let _guard = lock();
-        // SAFETY: the lock is held, and this is the handle's only owner.
-        unsafe { sys::mlx_array_free(self.handle) };
+        // SAFETY: this is the handle's only owner.
+        unsafe {
+            disposal::free(self.handle.ctx, |ctx| {
+                sys::mlx_array_free(sys::mlx_array { ctx });
+            });
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! The macro that turns a table of C signatures into Rust functions.
 
-use super::lock::take_error;
+use super::runtime::take_error;
 use crate::error::{Error, Result};
 
 /// A value that can be passed to C.
@@ -130,9 +130,12 @@ macro_rules! handle {
 
         impl Drop for $name {
             fn drop(&mut self) {
-                let _guard = $crate::ffi::lock();
                 // SAFETY: this is the handle's only owner.
-                unsafe { mlx_sys::$free(self.0) };
+                unsafe {
+                    $crate::ffi::disposal::free(self.0.ctx, |ctx| {
+                        mlx_sys::$free(mlx_sys::$raw { ctx });
+                    });
+                }
             }
         }
 
@@ -140,7 +143,7 @@ macro_rules! handle {
             type Raw = mlx_sys::$raw;
 
             unsafe fn adopt(raw: Self::Raw) -> $crate::Result<Self> {
-                if raw.ctx.is_null() { Err($crate::ffi::lock::take_error()) } else { Ok(Self(raw)) }
+                if raw.ctx.is_null() { Err($crate::ffi::runtime::take_error()) } else { Ok(Self(raw)) }
             }
         }
 

@@ -9,8 +9,7 @@ use super::array::{Array, allocate, get_data};
 use crate::dtype::Dtype;
 use crate::error::{Result, ensure};
 
-/// A new array that cannot be used until all of it has been written. Writing never takes the lock,
-/// so the thread that owns it may hold the lock while it waits for others to write.
+/// A new array that cannot be used until all of it has been written. Writing never takes the lock.
 pub(crate) struct Blank {
     array: Array,
     data: *mut MaybeUninit<u8>,

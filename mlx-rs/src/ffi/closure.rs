@@ -4,16 +4,17 @@ use std::any::Any;
 use std::ffi::{c_int, c_void};
 use std::mem::{self, ManuallyDrop};
 use std::panic::{self, AssertUnwindSafe};
+use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicPtr, Ordering};
-use std::{ptr, thread};
 
 use mlx_sys::{self as sys, mlx_vector_array};
 use parking_lot::Mutex;
 
 use super::array::{Array, ArrayList, Arrays};
 use super::bind::{Output, bind, handle};
-use super::lock::{lock, try_lock};
+use super::disposal;
+use super::lock::lock;
 use super::transforms::{Keywords, keyword_get};
 use crate::error::{Error, Result, invalid};
 
@@ -29,6 +30,7 @@ impl Call<'_> {
     }
 }
 
+/// It is called under the lock, and has to release that around any code of the crate's caller.
 pub(crate) type Callback = Box<dyn Fn(Call<'_>) -> Result<Arrays> + Send + Sync>;
 
 enum Failure {
@@ -49,6 +51,7 @@ pub(super) fn resume_failure() -> Option<Error> {
 }
 
 /// Lends `body` to `lend` as a callback, which fails if MLX calls it after `lend` has returned.
+/// `lend` must not put it where another thread can call it, as in a graph.
 pub(crate) fn scoped<R>(
     mut body: &mut dyn FnMut(Call<'_>) -> Result<Arrays>,
     lend: impl FnOnce(Callback) -> R,
@@ -59,13 +62,12 @@ pub(crate) fn scoped<R>(
             self.0.store(ptr::null_mut(), Ordering::Relaxed);
         }
     }
-    let _guard = lock();
     let loan = Loan(Arc::new(AtomicPtr::new(ptr::from_mut(&mut body).cast())));
     let borrowed = loan.0.clone();
     lend(Box::new(move |call| {
         let address = borrowed.swap(ptr::null_mut(), Ordering::Relaxed);
         // SAFETY: a non-null address means that the loan lasts and that no other call has `body`.
-        // Callbacks run under the lock, which the lending thread holds, so this is that thread.
+        // Only the lending thread has the callback.
         let body = unsafe { address.cast::<&mut dyn FnMut(Call<'_>) -> Result<Arrays>>().as_mut() };
         let result = body.ok_or_else(|| invalid!("a traced function was called again"))?(call);
         borrowed.store(address, Ordering::Relaxed);
@@ -96,13 +98,7 @@ closures! {
 
 unsafe extern "C" fn release(payload: *mut c_void) {
     // SAFETY: this is the box that `new` gave away, and mlx-c releases it once.
-    let callback = unsafe { Box::from_raw(payload.cast::<Callback>()) };
-    // Nothing can be done with a panic here but to keep it out of C.
-    let _ = panic::catch_unwind(AssertUnwindSafe(|| match try_lock() {
-        Some(_guard) => drop(callback),
-        // This is a stream's thread, for which the holder of the lock may be waiting.
-        None => drop(thread::spawn(|| drop(callback))),
-    }));
+    disposal::retire(*unsafe { Box::from_raw(payload.cast::<Callback>()) });
 }
 
 /// Stores the callback's outputs in `result`, or parks its failure. Returns mlx-c's status.

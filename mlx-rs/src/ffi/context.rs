@@ -44,17 +44,13 @@ thread_local! {
     static SCOPE: Cell<Scope> = const { Cell::new(Scope::Default) };
     /// What `SCOPE` resolved to, and the epoch in which it did.
     static RESOLVED: Cell<Option<(&'static Slot, u64)>> = const { Cell::new(None) };
-    static THREAD_END: ThreadEnd = const { ThreadEnd };
+    static HAS_ENDED: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Is destroyed before MLX's own thread-locals, and so stops later use of them.
-struct ThreadEnd;
-
-impl Drop for ThreadEnd {
-    fn drop(&mut self) {
-        RESOLVED.set(None);
-        super::transforms::forget_this_threads_traces();
-    }
+/// Keeps this thread's later destructors away from MLX's thread-locals, which are about to go.
+pub(super) extern "C" fn end_thread() {
+    HAS_ENDED.set(true);
+    RESOLVED.set(None);
 }
 
 /// Process-wide state, kept under the lock.
@@ -122,8 +118,7 @@ impl Streams {
 
     #[cold]
     fn resolve(&self) -> Result<&'static Slot> {
-        thread_local!(static REGISTERED: Cell<bool> = const { Cell::new(false) });
-        if REGISTERED.get() && THREAD_END.try_with(|_| ()).is_err() {
+        if HAS_ENDED.get() {
             let message = "MLX cannot compute in the destructor of a thread-local";
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
@@ -133,7 +128,6 @@ impl Streams {
             Scope::Stream(slot) => slot,
         };
         adopt_streams(&slot.handle, &self.default_of(Device::CPU)?.handle)?;
-        THREAD_END.with(|_| REGISTERED.set(true));
         if self.mlx_default_device.replace(Some(slot.device)) != Some(slot.device) {
             self.advance();
         }
@@ -150,6 +144,14 @@ impl Streams {
 #[inline]
 pub(super) fn current_raw(guard: &Guard) -> Result<sys::mlx_stream> {
     Ok(guard.streams.current()?.handle.0)
+}
+
+/// Takes the lock, and makes this thread's stream MLX's default, which its evaluator and its
+/// transforms read.
+pub(crate) fn enter() -> Result<Guard> {
+    let guard = lock();
+    current_raw(&guard)?;
+    Ok(guard)
 }
 
 pub(crate) fn current() -> Result<&'static Slot> {
@@ -220,4 +222,5 @@ bind! { plain:
     fn adopt_streams = mlx_rs_adopt_streams(current: &StreamHandle, cpu: &StreamHandle) -> ();
     fn stream_index = mlx_stream_get_index(stream: &StreamHandle) -> i32;
     fn synchronize = mlx_synchronize(stream: &StreamHandle) -> ();
+    fn release_buffers = mlx_rs_release_buffers(stream: &StreamHandle) -> ();
 }

@@ -31,7 +31,7 @@ bind! { returning:
 }
 
 bind! { plain:
-    fn init = mlx_distributed_init(strict: bool, backend: &str) -> GroupHandle;
+    fn init = mlx_rs_distributed_init(strict: bool, backend: &str) -> GroupHandle;
     fn split = mlx_distributed_group_split(group: &GroupHandle, color: i32, key: i32) -> GroupHandle;
     fn exit_at_once_on_failure = mlx_rs_exit_at_once_on_failure() -> ();
     fn finalize_mpi = mlx_rs_finalize_mpi() -> ();

@@ -1,120 +1,151 @@
-//! The process-wide lock, MLX's start and exit, and the error that its last call reported.
+//! The process-wide lock. It guards MLX's own code, and is never held while a caller's code runs or
+//! a device is waited for.
 
-use std::cell::Cell;
-use std::ffi::{CStr, c_char, c_int, c_void};
-use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Barrier, mpsc};
-use std::time::Duration;
-use std::{mem, process, ptr, thread};
+use std::cell::{Cell, UnsafeCell};
+use std::marker::PhantomData;
+use std::ops::Deref;
 
-use mlx_sys as sys;
-use parking_lot::{Mutex, ReentrantMutex, ReentrantMutexGuard};
+use parking_lot::RawMutex;
+use parking_lot::lock_api::RawMutex as _;
 
 use super::context::Streams;
-use crate::error::{Error, ErrorKind};
+use super::{disposal, runtime};
 
-/// How long exit waits for another thread to leave MLX.
-const EXIT_PATIENCE: Duration = Duration::from_secs(10);
+struct Lock {
+    /// In a cell so that a forked child can replace it.
+    mutex: UnsafeCell<RawMutex>,
+    state: State,
+}
 
-static LOCK: ReentrantMutex<State> =
-    ReentrantMutex::new(State { started: Cell::new(false), streams: Streams::new() });
-/// Where the exiting thread meets the first one, before and after that stops MLX.
-static EXIT: Barrier = Barrier::new(2);
-static STARTED_IN: AtomicU32 = AtomicU32::new(0);
-static LAST_ERROR: Mutex<Option<Error>> = Mutex::new(None);
+// SAFETY: the state is reached only through a `Guard`.
+unsafe impl Sync for Lock {}
+
+static LOCK: Lock = Lock {
+    mutex: UnsafeCell::new(RawMutex::INIT),
+    state: State { started: Cell::new(false), streams: Streams::new() },
+};
+
+thread_local! {
+    /// How many times over this thread holds the lock.
+    static DEPTH: Cell<usize> = const { Cell::new(0) };
+}
 
 pub(crate) struct State {
     started: Cell<bool>,
     pub(super) streams: Streams,
 }
 
-pub(crate) type Guard = ReentrantMutexGuard<'static, State>;
+/// One hold of the lock. It must not be used inside [`unlocked`].
+pub(crate) struct Guard(PhantomData<*const State>);
 
 /// Takes the lock, which a thread may hold several times over.
 #[inline]
 pub(crate) fn lock() -> Guard {
-    let guard = LOCK.lock();
-    if !guard.started.get() {
-        start(&guard);
+    if DEPTH.get() == 0 {
+        mutex().lock();
+    }
+    enter()
+}
+
+/// The lock, unless another thread holds it.
+#[inline]
+pub(super) fn try_lock() -> Option<Guard> {
+    (is_held() || mutex().try_lock()).then(enter)
+}
+
+pub(super) fn is_held() -> bool {
+    DEPTH.get() > 0
+}
+
+/// Runs `body` without the lock, however often this thread holds it.
+pub(crate) fn unlocked<R>(body: impl FnOnce() -> R) -> R {
+    struct Resume(usize);
+    impl Drop for Resume {
+        fn drop(&mut self) {
+            resume(self.0);
+        }
+    }
+    let _on_exit = Resume(suspend());
+    body()
+}
+
+/// Releases the lock, and returns what [`resume`] needs to undo that.
+pub(super) fn suspend() -> usize {
+    let depth = DEPTH.get();
+    if depth > 0 {
+        release();
+    }
+    depth
+}
+
+pub(super) fn resume(depth: usize) {
+    if depth > 0 {
+        let guard = lock();
+        // Another thread may have changed MLX's default device. A failure is met again later.
+        let _ = super::context::current_raw(&guard);
+        DEPTH.set(DEPTH.get() + depth);
+    }
+}
+
+/// Frees the lock in the child of a fork, where the thread that held it does not exist.
+pub(super) extern "C" fn reset_after_fork() {
+    if !is_held() {
+        // SAFETY: this is the process's only thread, and it is not using the mutex.
+        unsafe { LOCK.mutex.get().write(RawMutex::INIT) };
+    }
+}
+
+#[inline]
+fn mutex() -> &'static RawMutex {
+    // SAFETY: it is written only while nothing refers to it.
+    unsafe { &*LOCK.mutex.get() }
+}
+
+#[inline]
+fn enter() -> Guard {
+    let depth = DEPTH.replace(DEPTH.get() + 1);
+    let guard = Guard(PhantomData);
+    if depth == 0 {
+        if !guard.started.replace(true) {
+            runtime::start(&guard);
+        }
+        disposal::free_deferred(&guard);
     }
     guard
 }
 
-/// The lock, unless another thread holds it.
-pub(super) fn try_lock() -> Option<Guard> {
-    LOCK.try_lock()
+#[inline]
+fn release() {
+    DEPTH.set(0);
+    // SAFETY: this thread holds it.
+    unsafe { mutex().unlock() };
+    // What was dropped meanwhile must not stay until somebody next uses MLX.
+    while disposal::has_deferred() && mutex().try_lock() {
+        std::mem::forget(enter());
+        DEPTH.set(0);
+        // SAFETY: as above.
+        unsafe { mutex().unlock() };
+    }
 }
 
-/// The error of the call that has just failed under the lock.
-#[cold]
-pub(super) fn take_error() -> Error {
-    let silent = || Error::new(ErrorKind::Backend, "MLX failed without giving a reason");
-    LAST_ERROR.lock().take().unwrap_or_else(silent)
+impl Deref for Guard {
+    type Target = State;
+
+    #[inline]
+    fn deref(&self) -> &State {
+        &LOCK.state
+    }
 }
 
-/// MLX raises the pending errors of a stream in the middle of scheduling on the first thread that
-/// used it, which can lose a task and hang. So a thread that does nothing else takes that role.
-#[cold]
-fn start(state: &State) {
-    state.started.set(true);
-    STARTED_IN.store(process::id(), Ordering::Relaxed);
-    // SAFETY: the handler has the expected signature and uses no data.
-    unsafe { sys::mlx_set_error_handler(Some(record_error), ptr::null_mut(), None) };
-    super::cpu::start();
-    let metallib = super::device::install_metallib(sys::METALLIB);
-
-    let (report, outcome) = mpsc::channel();
-    let first = thread::Builder::new().name("mlx-first".into()).spawn(move || {
-        // SAFETY: during each call, another thread holds the lock and waits for it to return.
-        unsafe {
-            let _ = report.send(sys::mlx_rs_start() == 0 && sys::mlx_rs_start_gpu() == 0);
-            EXIT.wait();
-            sys::mlx_rs_stop();
-            EXIT.wait();
+impl Drop for Guard {
+    #[inline]
+    fn drop(&mut self) {
+        match DEPTH.get() {
+            1 => {
+                release();
+                disposal::drop_captures();
+            }
+            depth => DEPTH.set(depth - 1),
         }
-        loop {
-            thread::park();
-        }
-    });
-    let has_first_thread = first.is_ok();
-    let gpu = match (first, outcome.recv()) {
-        (Err(error), _) => Err(error.into()),
-        (_, Ok(true)) => Ok(()),
-        _ => Err(take_error()),
-    };
-    state.streams.start(metallib.and(gpu));
-
-    unsafe extern "C" {
-        safe fn atexit(callback: extern "C" fn()) -> c_int;
     }
-    // Registered after MLX's own statics exist, so it runs before they are destroyed.
-    if has_first_thread {
-        atexit(finish_pending_work);
-    }
-}
-
-extern "C" fn finish_pending_work() {
-    // A forked child has none of the threads that this would wait for.
-    if process::id() != STARTED_IN.load(Ordering::Relaxed) {
-        return;
-    }
-    if let Some(guard) = LOCK.try_lock_for(EXIT_PATIENCE) {
-        // This thread's own thread-locals are already gone.
-        EXIT.wait();
-        EXIT.wait();
-        super::distributed::leave();
-        // Threads that are still running must stay out of MLX while it is torn down.
-        mem::forget(guard);
-    }
-}
-
-unsafe extern "C" fn record_error(message: *const c_char, _: *mut c_void) {
-    // SAFETY: mlx-c passes a C string, and this is the handler that the class is meant for.
-    let (message, class) = unsafe { (CStr::from_ptr(message), sys::mlx_rs_current_error_class()) };
-    let kind = match class {
-        sys::MLX_RS_INVALID_ARGUMENT => ErrorKind::InvalidArgument,
-        sys::MLX_RS_OUT_OF_MEMORY => ErrorKind::OutOfMemory,
-        _ => ErrorKind::Backend,
-    };
-    *LAST_ERROR.lock() = Some(Error::new(kind, message.to_string_lossy().trim_end()));
 }

@@ -1,6 +1,5 @@
-//! The shim's transforms, `compile.h`, `export.h` and `graph_utils.h`.
+//! The shim's transforms, `export.h` and `graph_utils.h`.
 
-use std::cell::Cell;
 use std::path::Path;
 
 use mlx_sys as sys;
@@ -14,33 +13,10 @@ handle!(Keywords(mlx_map_string_to_array), freed by mlx_map_string_to_array_free
 handle!(Exporter(mlx_function_exporter), freed by mlx_function_exporter_free);
 handle!(Imported(mlx_imported_function), freed by mlx_imported_function_free);
 handle!(Namer(mlx_node_namer), freed by mlx_node_namer_free);
-handle! {
-    /// A weak reference to the traces that one thread has compiled.
-    TraceCache(mlx_compile_cache), freed by mlx_compile_cache_free
-}
 
-pub(crate) const MODE_DISABLED: u32 = sys::MLX_COMPILE_MODE_DISABLED;
 pub(crate) const MODE_NO_SIMPLIFY: u32 = sys::MLX_COMPILE_MODE_NO_SIMPLIFY;
 pub(crate) const MODE_NO_FUSE: u32 = sys::MLX_COMPILE_MODE_NO_FUSE;
 pub(crate) const MODE_ENABLED: u32 = sys::MLX_COMPILE_MODE_ENABLED;
-
-thread_local! {
-    static HAS_TRACES: Cell<bool> = const { Cell::new(false) };
-}
-
-impl TraceCache {
-    pub(crate) fn of_this_thread() -> Result<Self> {
-        HAS_TRACES.set(true);
-        trace_cache()
-    }
-}
-
-/// MLX would free them as the thread ends, without the lock.
-pub(super) fn forget_this_threads_traces() {
-    if HAS_TRACES.get() {
-        let _ = trace_cache().and_then(|cache| clear_traces(&cache));
-    }
-}
 
 impl Keywords {
     pub(crate) fn new<'a>(named: impl IntoIterator<Item = (&'a str, &'a Array)>) -> Result<Self> {
@@ -68,13 +44,10 @@ bind! { plain:
         inputs: &ArrayList, outputs: &ArrayList, vjp: &Closure, jvp: &Closure, vmap: &Closure
     ) -> Arrays;
 
-    fn compile = mlx_detail_compile(
-        function: &Closure, id: usize, shapeless: bool, constants: &[u64]
+    fn can_compile = mlx_rs_can_compile() -> bool;
+    fn compile = mlx_rs_compile(
+        function: &Closure, examples: &ArrayList, shapeless: bool, mode: u32
     ) -> Closure;
-    fn trace_cache = mlx_detail_compile_cache() -> TraceCache;
-    fn erase_trace = mlx_detail_compile_erase(cache: &TraceCache, id: usize) -> ();
-    fn clear_traces = mlx_detail_compile_clear_cache(cache: &TraceCache) -> ();
-    fn set_compile_mode = mlx_set_compile_mode(mode: u32) -> ();
 
     fn keyword_insert = mlx_map_string_to_array_insert(
         keywords: &Keywords, name: &str, array: &Array

@@ -85,7 +85,7 @@ impl Output for Lent {
 
     unsafe fn adopt(raw: Self::Raw) -> Result<Self> {
         if raw.is_null() {
-            return Err(super::lock::take_error());
+            return Err(super::runtime::take_error());
         }
         // SAFETY: a successful call leaves a C string, which nothing changes under the lock.
         Ok(Self(unsafe { CStr::from_ptr(raw) }.to_string_lossy().into_owned()))

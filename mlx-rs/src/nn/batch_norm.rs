@@ -1,17 +1,17 @@
 //! Batch normalization, the one layer that changes as it runs.
 
-use std::fmt;
-
-use parking_lot::Mutex;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::{fmt, mem};
 
 use super::Mode;
 use super::module::modules;
 use super::norm::{Affine, check_settings};
 use super::support::{check_features, float_dtype, widen};
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, invalid};
 use crate::options::options;
+use crate::transforms::leaks;
 use crate::tree::{Visitor, VisitorMut};
-use crate::{Array, Dtype, Tree, ffi, ops};
+use crate::{Array, Dtype, Tree, ops};
 
 options! {
     /// Options of [`BatchNorm`].
@@ -31,8 +31,10 @@ options! {
 /// `running_var` in [`Mode::Eval`].
 ///
 /// Training updates the buffers through `&self`. A compiled function that trains must therefore
-/// have the layer in its [state](crate::transforms::compile_mut), not among its captures. Transforms
-/// that work on a copy of their input, such as `grad` and `checkpoint`, update only that copy.
+/// have the layer in its [state](crate::transforms::compile_mut), not among its captures: under
+/// `compile`, `vmap` or export, training a captured layer is an error, and leaves it as it was.
+/// Transforms that work on a copy of their input, such as `grad` and `checkpoint`, update only that
+/// copy.
 #[derive(Clone, Debug, Tree)]
 pub struct BatchNorm {
     #[tree(flatten)]
@@ -53,8 +55,7 @@ impl BatchNorm {
         ensure!((0.0..=1.0).contains(&momentum), "BatchNorm: momentum {momentum} is not in 0 to 1");
         let (mean, variance) =
             (ops::zeros(dims, Dtype::Float32)?, ops::ones(dims, Dtype::Float32)?);
-        let running =
-            track_running_stats.then(|| Running(Mutex::new(Statistics { mean, variance })));
+        let running = track_running_stats.then(|| Running::new(Statistics { mean, variance }));
         let affine = Affine::new(dims, affine, affine)?;
         Ok(Self { affine, running, dims, eps, momentum, mode: Mode::Train })
     }
@@ -81,10 +82,9 @@ impl BatchNorm {
                 let kept = (widen(old)? * (1.0 - self.momentum))?;
                 (kept + new.stop_gradient()? * (self.momentum * correction))?.astype(old.dtype())
             };
-            running.with(|old| -> Result<()> {
+            running.update(|old| {
                 let variance = blend(&old.variance, &batch.variance, count / (count - 1.0))?;
-                *old = Statistics { mean: blend(&old.mean, &batch.mean, 1.0)?, variance };
-                Ok(())
+                Ok(Statistics { mean: blend(&old.mean, &batch.mean, 1.0)?, variance })
             })?;
         }
         Ok(batch)
@@ -101,23 +101,50 @@ struct Statistics {
     variance: Array,
 }
 
-struct Running(Mutex<Statistics>);
+/// The only strong reference. A transform keeps a weak one, to see whether the layer outlives it.
+struct Running(Arc<Mutex<Statistics>>);
+
+fn lock(statistics: &Mutex<Statistics>) -> MutexGuard<'_, Statistics> {
+    statistics.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 impl Running {
-    fn with<R>(&self, body: impl FnOnce(&mut Statistics) -> R) -> R {
-        // A transform holds MLX's lock when it gets here, so every thread must take that one first.
-        let _guard = ffi::lock();
-        body(&mut self.0.lock())
+    fn new(statistics: Statistics) -> Self {
+        Self(Arc::new(Mutex::new(statistics)))
+    }
+
+    fn update(&self, next: impl FnOnce(&Statistics) -> Result<Statistics>) -> Result<()> {
+        let old = {
+            let mut current = lock(&self.0);
+            let new = next(&current)?;
+            mem::replace(&mut *current, new)
+        };
+        leaks::after_trace(|| {
+            let layer = Arc::downgrade(&self.0);
+            Box::new(move || {
+                let Some(layer) = layer.upgrade() else { return Ok(()) };
+                let mean = lock(&layer).mean.clone();
+                if !leaks::has_placeholder(&mean)? {
+                    return Ok(());
+                }
+                let _placeholders = mem::replace(&mut *lock(&layer), old);
+                Err(invalid!(
+                    "BatchNorm: a captured layer cannot update its running statistics under vmap, \
+                     compile or export; set it to Mode::Eval, or make it the state of compile_mut"
+                ))
+            })
+        });
+        Ok(())
     }
 
     fn snapshot(&self) -> Statistics {
-        self.with(|statistics| statistics.clone())
+        lock(&self.0).clone()
     }
 }
 
 impl Clone for Running {
     fn clone(&self) -> Self {
-        Self(Mutex::new(self.snapshot()))
+        Self::new(self.snapshot())
     }
 }
 
@@ -133,6 +160,6 @@ impl Tree for Running {
     }
 
     fn visit_mut(&mut self, visitor: &mut VisitorMut<'_>) {
-        self.0.get_mut().visit_mut(visitor);
+        lock(&self.0).visit_mut(visitor);
     }
 }

@@ -245,7 +245,7 @@ fn masked_scatter(a: &Array, mask: &Array, values: &Array) -> Result<Array> {
         return masked_scatter(a, mask, &Array::scalar(false)?);
     }
     let checked = ffi::ops::masked_scatter(a, mask, values)?;
-    if !ffi::event::is_tracing() {
+    if !ffi::tracing::is_traced([a, mask, values])? {
         return Ok(checked);
     }
     // MLX's gradient writes past the last value for each false that follows the last true.

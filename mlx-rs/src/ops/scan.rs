@@ -61,8 +61,11 @@ impl Array {
     /// Each element minus the one before it on `axis`, repeated `order` times.
     pub fn diff(&self, order: i32, axis: i32) -> Result<Array> {
         // MLX adds nodes for every round, even once the axis is empty.
+        const MAX_ORDER: i32 = 1 << 16;
         let length = self.checking("diff", || self.dim(axis))?;
-        ffi::ops::diff(self, order.min(length), axis)
+        let order = order.min(length);
+        ensure!(order <= MAX_ORDER, "diff: the order {order} is over the limit of {MAX_ORDER}");
+        ffi::ops::diff(self, order, axis)
     }
 
     fn scan(&self, axis: Option<i32>, options: ScanOptions, op: Scan) -> Result<Array> {
@@ -94,7 +97,7 @@ fn cummin(a: &Array, axis: i32, reverse: bool, inclusive: bool) -> Result<Array>
 fn running_extreme(a: &Array, neutral: f64, op: &dyn Fn(&Array) -> Result<Array>) -> Result<Array> {
     // The CPU's half-precision kernels drop NaN.
     let scan = |a: &Array| a.accumulating(op);
-    if !ffi::event::is_tracing() || floating(a.dtype()) != a.dtype() {
+    if floating(a.dtype()) != a.dtype() || !ffi::tracing::is_traced([a])? {
         return scan(a);
     }
     ensure!(a.dtype().is_float(), "a transform cannot take the running extreme of {}", a.summary());

@@ -1,26 +1,39 @@
 //! The process-wide key, from which each draw without a key of its own splits one off.
 //!
-//! It lives on the host, so it costs no graph nodes and belongs to no thread or stream. While a
-//! function is traced it is an input of that function instead, so that each call draws afresh.
+//! It lives on the host, so it costs no graph nodes and belongs to no thread or stream. A thread
+//! that is inside a compiled or checkpointed function gets its keys from that function instead.
 
+use std::cell::Cell;
 use std::hash::{BuildHasher, RandomState};
+use std::mem::ManuallyDrop;
+use std::vec;
 
 use parking_lot::Mutex;
 
 use crate::array::Array;
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, invalid};
 use crate::ffi;
 
 type Words = [u32; 2];
 
-enum State {
-    Unseeded,
-    Host(Words),
-    Traced { key: Array, draws: usize },
+static KEY: Mutex<Option<Words>> = Mutex::new(None);
+
+/// Where keys come from inside a function.
+enum Scope {
+    /// From an input of a compiled function, so that each call draws afresh.
+    Traced {
+        key: Array,
+        draws: usize,
+    },
+    /// From outside, and are noted for a second run.
+    Recording(Vec<Array>),
+    Replaying(vec::IntoIter<Array>),
 }
 
-/// Taken only under MLX's lock, so no other thread ever sees `Traced`.
-static STATE: Mutex<State> = Mutex::new(State::Unseeded);
+thread_local! {
+    /// Innermost last. It has no destructor, and so can be used in any other.
+    static SCOPES: Cell<Option<ManuallyDrop<Vec<Scope>>>> = const { Cell::new(None) };
+}
 
 /// Seeds the draws of every thread that are given no key. The sequence is that of Python MLX.
 ///
@@ -31,10 +44,7 @@ pub fn seed(seed: u64) -> Result<()> {
 
 /// The process-wide key, as two `u32`. Giving it to [`set_state`] repeats the draws from here on.
 pub fn state() -> Result<Array> {
-    with_state(|state| match state {
-        State::Traced { key, .. } => Ok(key.clone()),
-        host => Array::from_slice(host_words(host), [2]),
-    })
+    with_scopes(|scopes| obtain(scopes, false))
 }
 
 /// Restores a key that [`state`] returned.
@@ -46,57 +56,99 @@ pub fn set_state(key: &Array) -> Result<()> {
 
 /// The key for one draw.
 pub(crate) fn next_key() -> Result<Array> {
-    with_state(|state| match state {
-        State::Traced { key, draws } => {
-            let (kept, drawn) = ffi::random::split(key)?;
-            (*key, *draws) = (kept, *draws + 1);
-            Ok(drawn)
-        }
-        host => Array::from_slice(&split(host_words(host)), [2]),
-    })
+    with_scopes(|scopes| obtain(scopes, true))
 }
 
-/// Moves on as if `draws` keys had been taken.
-pub(crate) fn advance(draws: usize) -> Result<()> {
-    (0..draws).try_for_each(|_| next_key().map(drop))
+/// The key from which a compiled function makes this many draws, which no other thread then gets.
+/// There is none inside another function, which has to see each draw.
+pub(crate) fn reserve(draws: usize) -> Result<Option<Array>> {
+    if draws > 0 && with_scopes(|scopes| !scopes.is_empty()) {
+        return Ok(None);
+    }
+    let first = with_words(|words| {
+        let first = *words;
+        for _ in 0..draws {
+            split(words);
+        }
+        first
+    });
+    Array::from_slice(&first, [2]).map(Some)
 }
 
 /// Runs `body` with its draws coming from `key`, and also returns how many it made.
 pub(crate) fn drawing_from<R>(key: Array, body: impl FnOnce() -> R) -> (R, usize) {
-    struct Restore(State);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            std::mem::swap(&mut *STATE.lock(), &mut self.0);
-        }
+    match within(Scope::Traced { key, draws: 0 }, body) {
+        (result, Some(Scope::Traced { draws, .. })) => (result, draws),
+        (result, _) => (result, 0),
     }
-    let _guard = ffi::lock();
-    let _on_exit = Restore(std::mem::replace(&mut *STATE.lock(), State::Traced { key, draws: 0 }));
-    let result = body();
-    let draws = if let State::Traced { draws, .. } = *STATE.lock() { draws } else { 0 };
-    (result, draws)
 }
 
-fn with_state<R>(body: impl FnOnce(&mut State) -> R) -> R {
-    let _guard = ffi::lock();
-    body(&mut STATE.lock())
+/// Runs `body`, and also returns the keys that it was given.
+pub(crate) fn recording<R>(body: impl FnOnce() -> R) -> (R, Vec<Array>) {
+    match within(Scope::Recording(Vec::new()), body) {
+        (result, Some(Scope::Recording(keys))) => (result, keys),
+        (result, _) => (result, Vec::new()),
+    }
+}
+
+/// Runs `body` with the keys that [`recording`] returned.
+pub(crate) fn replaying<R>(keys: Vec<Array>, body: impl FnOnce() -> R) -> R {
+    within(Scope::Replaying(keys.into_iter()), body).0
+}
+
+fn within<R>(scope: Scope, body: impl FnOnce() -> R) -> (R, Option<Scope>) {
+    struct Leave<'a>(&'a mut Option<Scope>);
+    impl Drop for Leave<'_> {
+        fn drop(&mut self) {
+            *self.0 = with_scopes(Vec::pop);
+        }
+    }
+    let mut ended = None;
+    with_scopes(|scopes| scopes.push(scope));
+    let on_exit = Leave(&mut ended);
+    let result = body();
+    drop(on_exit);
+    (result, ended)
+}
+
+/// The key for a draw, or else the one that the next would be split from.
+fn obtain(scopes: &mut [Scope], is_draw: bool) -> Result<Array> {
+    match scopes.split_last_mut() {
+        None => Array::from_slice(&with_words(|key| if is_draw { split(key) } else { *key }), [2]),
+        Some((Scope::Traced { key, .. }, _)) if !is_draw => Ok(key.clone()),
+        Some((Scope::Traced { key, draws }, _)) => {
+            let (kept, drawn) = ffi::random::split(key)?;
+            (*key, *draws) = (kept, *draws + 1);
+            Ok(drawn)
+        }
+        Some((Scope::Recording(keys), outer)) => {
+            obtain(outer, is_draw).inspect(|key| keys.push(key.clone()))
+        }
+        Some((Scope::Replaying(keys), _)) => keys.next().ok_or_else(|| {
+            invalid!("a checkpointed or custom function made more random draws when it ran again")
+        }),
+    }
+}
+
+fn with_scopes<R>(body: impl FnOnce(&mut Vec<Scope>) -> R) -> R {
+    let mut scopes = SCOPES.take().map(ManuallyDrop::into_inner).unwrap_or_default();
+    let result = body(&mut scopes);
+    SCOPES.set((!scopes.is_empty()).then(|| ManuallyDrop::new(scopes)));
+    result
 }
 
 fn set_words(words: Words) -> Result<()> {
-    with_state(|state| {
-        let is_traced = matches!(state, State::Traced { .. });
-        ensure!(!is_traced, "the random state cannot be set inside a traced function; pass a key");
-        *state = State::Host(words);
-        Ok(())
-    })
+    let is_traced = with_scopes(|scopes| !scopes.is_empty());
+    ensure!(!is_traced, "the random state cannot be set inside a traced function; pass a key");
+    *KEY.lock() = Some(words);
+    Ok(())
 }
 
-fn host_words(state: &mut State) -> &mut Words {
-    if let State::Host(words) = state {
-        return words;
-    }
-    let entropy = RandomState::new().hash_one(());
-    *state = State::Host([(entropy >> 32) as u32, entropy as u32]);
-    host_words(state)
+fn with_words<R>(body: impl FnOnce(&mut Words) -> R) -> R {
+    body(KEY.lock().get_or_insert_with(|| {
+        let entropy = RandomState::new().hash_one(());
+        [(entropy >> 32) as u32, entropy as u32]
+    }))
 }
 
 /// MLX's split of a key in two: one half replaces `key`, and the other is returned.

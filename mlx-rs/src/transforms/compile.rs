@@ -2,19 +2,16 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::thread::{self, ThreadId};
 use std::{fmt, mem};
 
 use parking_lot::Mutex;
 
-use super::trace::{Flat, build_graph, hollow, rebuild, recursive_transform, with_closure};
+use super::leaks;
+use super::trace::{build_graph, hollow, rebuild, recursive_transform, with_locked_closure};
 use crate::array::Array;
-use crate::backend::{self, Source};
-use crate::device::{Device, DeviceKind};
 use crate::error::{Result, ensure, invalid};
-use crate::ffi::transforms::{self as raw, TraceCache};
-use crate::ffi::{self, ArrayList};
+use crate::ffi::closure::Closure;
+use crate::ffi::{self, ArrayList, tracing, transforms as raw};
 use crate::random::state as random;
 use crate::tree::{self, Tree};
 
@@ -42,22 +39,19 @@ pub fn set_compile_mode(mode: CompileMode) {
 }
 
 fn mode() -> CompileMode {
-    let mode = *MODE.lock().get_or_insert_with(|| match std::env::var_os("MLX_DISABLE_COMPILE") {
+    *MODE.lock().get_or_insert_with(|| match std::env::var_os("MLX_DISABLE_COMPILE") {
         Some(_) => CompileMode::Disabled,
         None => CompileMode::Enabled,
-    });
-    // Without our patch, MLX loads its CPU kernels from a folder that any user can write to.
-    let shares_kernels =
-        backend::source() == Source::Prebuilt && Device::current().kind() == DeviceKind::Cpu;
-    if shares_kernels && mode != CompileMode::Disabled { CompileMode::NoFuse } else { mode }
+    })
 }
 
 /// Makes a function that is traced once for each signature, and then replayed with its
 /// element-wise operations fused.
 ///
-/// A signature is the input's structure, constants, shapes and dtypes, with the stream and the
-/// thread. `function` does not run on a replay, so whatever it captures is fixed; random draws are
-/// still fresh on every call. On the CPU, fusing runs `g++`, and is skipped if there is none.
+/// A signature is the input's structure, constants, shapes and dtypes, with the stream. All threads
+/// share the traces. `function` does not run on a replay, so whatever it captures is fixed; random
+/// draws are still fresh on every call. On the CPU, fusing runs `g++` and keeps the kernels under
+/// `TMPDIR`, and is skipped if either is unusable.
 ///
 /// ```
 /// use mlx_rs::prelude::*;
@@ -92,7 +86,7 @@ type Function<'a, S, X, Y> = dyn Fn(&mut S, &X) -> Result<Y> + Send + Sync + 'a;
 pub struct CompiledMut<'a, S: ?Sized, X, Y> {
     function: Box<Function<'a, S, X, Y>>,
     shapeless: bool,
-    traces: Mutex<HashMap<Vec<u8>, Arc<Entry<Y>>>>,
+    traces: Mutex<HashMap<Vec<u8>, Arc<Trace<Y>>>>,
 }
 
 impl<X: Tree + Clone, Y: Tree + Clone> Compiled<'_, X, Y> {
@@ -116,19 +110,57 @@ impl<X: Tree + Clone, Y: Tree + Clone> Compiled<'_, X, Y> {
 impl<S: Tree + ?Sized, X: Tree + Clone, Y: Tree + Clone> CompiledMut<'_, S, X, Y> {
     /// Runs the function, and leaves the new arrays in `state`.
     pub fn call(&self, state: &mut S, input: &X) -> Result<Y> {
-        // An enclosing transform needs the operations themselves.
-        if ffi::event::is_tracing() || mode() == CompileMode::Disabled {
-            return (self.function)(state, input);
+        match self.replay(state, input)? {
+            Some(output) => Ok(output),
+            None => (self.function)(state, input),
         }
-        let _guard = ffi::lock();
+    }
+
+    /// Runs a trace, unless the function has to run itself.
+    fn replay(&self, state: &mut S, input: &X) -> Result<Option<Y>> {
+        // An enclosing transform needs the operations themselves.
+        if tracing::is_tracing() || mode() == CompileMode::Disabled {
+            return Ok(None);
+        }
         let mut signature = Signature::new(self.shapeless)?;
         signature.add(state)?;
         let state_count = signature.count;
         signature.add(input)?;
-        signature.arrays.push(&random::state()?)?;
-        let entry = self.traces.lock().entry(signature.key).or_default().clone();
+        let Signature { key: signature, mut arrays, .. } = signature;
+        if tracing::is_any_running() && tracing::has_tracer(&arrays)? {
+            return Ok(None);
+        }
+        let known = self.traces.lock().get(&signature).cloned();
+        let trace = match known {
+            Some(trace) => trace,
+            None if ffi::context::enter().and_then(|_guard| raw::can_compile())? => {
+                // Two threads may both trace. Waiting for the other's closure could deadlock.
+                let trace = leaks::watching(|| self.trace(state, input, &arrays, state_count))?;
+                let trace = Arc::new(trace);
+                self.traces.lock().entry(signature).or_insert_with(|| trace.clone());
+                trace
+            }
+            None => return Ok(None),
+        };
+        let Some(key) = random::reserve(trace.draws)? else { return Ok(None) };
+        arrays.push(&key)?;
 
-        let mut traced = |mut arrays: Vec<Array>| {
+        let mut outputs = ffi::closure::apply(&trace.program, &arrays)?;
+        let mut output = trace.output.lock().clone();
+        tree::set_leaves(&mut output, outputs.split_off(state_count))?;
+        tree::set_leaves(state, outputs)?;
+        Ok(Some(output))
+    }
+
+    fn trace(
+        &self,
+        state: &mut S,
+        input: &X,
+        arrays: &ArrayList,
+        state_count: usize,
+    ) -> Result<Trace<Y>> {
+        let mut recorded = None;
+        let mut function = |mut arrays: Vec<Array>| {
             let key = arrays.pop().ok_or_else(|| invalid!("compile: the random key is missing"))?;
             let input = rebuild(input, arrays.split_off(state_count))?;
             let loan = StateLoan::new(&mut *state, arrays)?;
@@ -136,18 +168,22 @@ impl<S: Tree + ?Sized, X: Tree + Clone, Y: Tree + Clone> CompiledMut<'_, S, X, Y
             let output = output?;
             let mut outputs = loan.new_arrays()?;
             outputs.extend(tree::leaves(&output));
-            *entry.output.lock() = Some((hollow(&output)?, draws));
+            recorded = Some((hollow(&output)?, draws));
             Ok(outputs)
         };
-        let mut outputs = entry.trace.run(&mut traced, &signature.arrays, self.shapeless)?;
-
-        let recorded = entry.output.lock().clone();
-        let (mut output, draws) =
-            recorded.ok_or_else(|| invalid!("compile: nothing was traced"))?;
-        tree::set_leaves(&mut output, outputs.split_off(state_count))?;
-        tree::set_leaves(state, outputs)?;
-        random::advance(draws)?;
-        Ok(output)
+        let mut examples = ArrayList::new(arrays.to_vec()?)?;
+        examples.push(&Array::from_slice(&[0u32; 2], 2)?)?;
+        let mode = match mode() {
+            CompileMode::Enabled => raw::MODE_ENABLED,
+            CompileMode::NoSimplify => raw::MODE_NO_SIMPLIFY,
+            CompileMode::NoFuse | CompileMode::Disabled => raw::MODE_NO_FUSE,
+        };
+        let program = recursive_transform(|| {
+            let traced = &mut |inputs| build_graph(inputs, &mut function, raw::prepare_fusion);
+            with_locked_closure(traced, |f| raw::compile(f, &examples, self.shapeless, mode))
+        })?;
+        let (output, draws) = recorded.ok_or_else(|| invalid!("compile: nothing was traced"))?;
+        Ok(Trace { program, output: Mutex::new(output), draws })
     }
 
     /// Reuses a trace for inputs of other shapes, as long as ranks and dtypes are the same.
@@ -202,72 +238,13 @@ impl Signature {
     }
 }
 
-struct Entry<Y> {
-    trace: Trace,
-    /// The form of the result, and how many random keys a call uses.
-    output: Mutex<Option<(Y, usize)>>,
-}
-
-impl<Y> Default for Entry<Y> {
-    fn default() -> Self {
-        static NEXT_ID: AtomicUsize = AtomicUsize::new(1);
-        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
-        Self { trace: Trace { id, threads: Mutex::default() }, output: Mutex::new(None) }
-    }
-}
-
-/// One signature's graph, of which MLX keeps a copy for each thread. An id is never used twice.
-struct Trace {
-    id: usize,
-    threads: Mutex<HashMap<ThreadId, TraceCache>>,
-}
-
-impl Trace {
-    fn run(&self, function: Flat<'_>, inputs: &ArrayList, shapeless: bool) -> Result<Vec<Array>> {
-        raw::set_compile_mode(match mode() {
-            CompileMode::Enabled => raw::MODE_ENABLED,
-            CompileMode::NoFuse => raw::MODE_NO_FUSE,
-            CompileMode::NoSimplify => raw::MODE_NO_SIMPLIFY,
-            CompileMode::Disabled => raw::MODE_DISABLED,
-        })?;
-        let mut traced = |inputs| build_graph(inputs, &mut *function, raw::prepare_fusion);
-        let mut apply = || {
-            with_closure(&mut traced, |closure| {
-                ffi::closure::apply(&raw::compile(closure, self.id, shapeless, &[])?, inputs)
-            })
-        };
-        let thread = thread::current().id();
-        if self.threads.lock().contains_key(&thread) {
-            // A replay does not recurse, so it needs no large stack.
-            return ffi::event::tracing(apply);
-        }
-        let mut attempt = Attempt { id: self.id, cache: Some(TraceCache::of_this_thread()?) };
-        let outputs = recursive_transform(&mut apply)?;
-        self.threads.lock().extend(attempt.cache.take().map(|cache| (thread, cache)));
-        Ok(outputs)
-    }
-}
-
-impl Drop for Trace {
-    fn drop(&mut self) {
-        for (_, cache) in self.threads.get_mut().drain() {
-            drop(Attempt { id: self.id, cache: Some(cache) });
-        }
-    }
-}
-
-/// Erases a trace from one thread's cache, unless the cache is taken out first.
-struct Attempt {
-    id: usize,
-    cache: Option<TraceCache>,
-}
-
-impl Drop for Attempt {
-    fn drop(&mut self) {
-        if let Some(cache) = &self.cache {
-            let _ = raw::erase_trace(cache, self.id);
-        }
-    }
+/// One signature's graph. Its inputs are the state's arrays, the input's, and a random key.
+struct Trace<Y> {
+    program: Closure,
+    /// The form of the result.
+    output: Mutex<Y>,
+    /// How many random keys a call uses.
+    draws: usize,
 }
 
 /// A state that holds placeholders during a trace, and gets its arrays back however that ends.

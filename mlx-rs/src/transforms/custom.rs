@@ -7,8 +7,7 @@ use super::rules::{Rule, Rules};
 use super::trace::{check_shapes, hollow, rebuild};
 use crate::array::Array;
 use crate::dtype::Dtype;
-use crate::error::{Result, ensure, invalid};
-use crate::ffi;
+use crate::error::{Result, ensure};
 use crate::random::state as random;
 use crate::tree::{self, Tree};
 
@@ -88,17 +87,16 @@ where
 
     /// Runs the function.
     pub fn call(&self, input: &X) -> Result<Y> {
-        let _guard = ffi::lock();
-        let (key, mut inputs) = (random::state()?, tree::leaves(input));
-        let (output, draws) = random::drawing_from(key.clone(), || (self.forward)(input));
+        let mut inputs = tree::leaves(input);
+        let (output, keys) = random::recording(|| (self.forward)(input));
         let mut output = output?;
-        random::advance(draws)?;
         let outputs = tree::leaves(&output);
         ensure!(!outputs.is_empty(), "a custom or checkpointed function must return an array");
 
         let site = Arc::new(CallSite {
             input: hollow(input)?,
             input_count: inputs.len(),
+            key_count: keys.len(),
             output: hollow(&output)?,
             layouts: outputs.iter().map(|array| (array.shape().to_vec(), array.dtype())).collect(),
         });
@@ -110,7 +108,7 @@ where
                 Arc::new(move |arrays, mapped: &_| site.run_vmap(&*rule, arrays, mapped)) as _
             }),
         };
-        inputs.push(key);
+        inputs.extend(keys);
         tree::set_leaves(&mut output, rules.attach(&inputs, &outputs)?)?;
         Ok(output)
     }
@@ -122,10 +120,12 @@ impl<X, Y> fmt::Debug for CustomFunction<X, Y> {
     }
 }
 
-/// The forms of one call's trees. Its rules' inputs are the tree's arrays, and then a random key.
+/// The forms of one call's trees. Its rules' inputs are the tree's arrays, and then the random
+/// keys that the function drew.
 struct CallSite<X, Y> {
     input: X,
     input_count: usize,
+    key_count: usize,
     output: Y,
     layouts: Vec<(Vec<i32>, Dtype)>,
 }
@@ -145,17 +145,18 @@ where
     }
 
     fn run(&self, function: &Forward<X, Y>, mut arrays: Vec<Array>) -> Result<Vec<Array>> {
-        let (input, key) = self.take_input(&mut arrays)?;
-        let (output, _) = random::drawing_from(key, || function(&input));
+        let (input, keys) = self.take_input(&mut arrays)?;
+        let output = random::replaying(keys, || function(&input));
         self.conform("the function's second result", &output?, None)
     }
 
     fn run_vjp(&self, rule: &Vjp<X, Y>, mut arrays: Vec<Array>) -> Result<Vec<Array>> {
-        let (input, key) = self.take_input(&mut arrays)?;
+        let (input, keys) = self.take_input(&mut arrays)?;
         let output = rebuild(&self.output, arrays.split_off(self.layouts.len()))?;
         let mut products = tree::leaves(&rule(&input, &rebuild(&self.output, arrays)?, &output)?);
         check_shapes("the custom vjp's result", &products, &tree::leaves(&input))?;
-        products.push(key.zeros_like()?);
+        // Integers have no gradient, so any array will do.
+        products.extend(keys);
         Ok(products)
     }
 
@@ -194,10 +195,9 @@ where
         arrays.iter().zip(&self.layouts).map(conform).collect()
     }
 
-    /// Takes an input and its key from the front of `arrays`.
-    fn take_input(&self, arrays: &mut Vec<Array>) -> Result<(X, Array)> {
-        let mut taken: Vec<_> = arrays.drain(..=self.input_count).collect();
-        let key = taken.pop().ok_or_else(|| invalid!("the random key is missing"))?;
-        Ok((rebuild(&self.input, taken)?, key))
+    /// Takes an input and its keys from the front of `arrays`.
+    fn take_input(&self, arrays: &mut Vec<Array>) -> Result<(X, Vec<Array>)> {
+        let input = rebuild(&self.input, arrays.drain(..self.input_count).collect())?;
+        Ok((input, arrays.drain(..self.key_count).collect()))
     }
 }

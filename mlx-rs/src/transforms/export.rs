@@ -4,8 +4,8 @@ use std::fmt;
 use std::fs::File;
 use std::path::Path;
 
-use super::mlxfn;
-use super::trace::{build_graph, rebuild, recursive_transform, with_closure};
+use super::trace::{build_graph, rebuild, recursive_transform, with_locked_closure};
+use super::{leaks, mlxfn};
 use crate::array::Array;
 use crate::backend;
 use crate::device::Device;
@@ -56,7 +56,10 @@ pub fn export_function<X: Tree + Clone, Y: Tree>(
         let traced = |arrays| Ok(tree::leaves(&function(&rebuild(&examples[example], arrays)?)?));
         build_graph(arrays, traced, raw::prepare_export)
     };
-    crate::atomic::replace(path, |draft| write(draft.path(), &mut flat, &named, &options.into()))
+    let options = options.into();
+    crate::atomic::replace(path, |draft| {
+        leaks::watching(|| write(draft.path(), &mut flat, &named, &options))
+    })
 }
 
 fn write(
@@ -70,7 +73,7 @@ fn write(
         let mut order = 0..;
         let mut next = |arrays| function(order.next().unwrap_or_default(), arrays);
         return recursive_transform(|| {
-            with_closure(&mut next, |closure| {
+            with_locked_closure(&mut next, |closure| {
                 let exporter = raw::exporter(path, closure, options.shapeless)?;
                 examples.iter().try_for_each(|example| {
                     raw::export(&exporter, &ArrayList::new(example.iter().map(|(_, array)| array))?)
@@ -112,8 +115,7 @@ pub unsafe fn import_function(path: impl AsRef<Path>) -> Result<ImportedFunction
         for device in Device::all() {
             device.scope(ffi::context::current)?;
         }
-        let _guard = ffi::lock();
-        ffi::context::current()?;
+        let _guard = ffi::context::enter()?;
         raw::import(converted.as_ref().map_or(path, |copy| copy.path())).map(ImportedFunction)
     };
     import().map_err(|error: Error| error.context(format_args!("importing {}", path.display())))

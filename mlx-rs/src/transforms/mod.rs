@@ -15,8 +15,7 @@
 //!
 //! # Inside the closure
 //!
-//! - The transform holds the process-wide lock, so the closure must not wait on another thread
-//!   that uses MLX.
+//! - It may take locks, print, and hand work to other threads. The crate holds no lock meanwhile.
 //! - An `Err` or a panic comes out of the transform unchanged.
 //! - Under the derivatives, arrays can be read. Under [`vmap`], [`compile`] and
 //!   [`export_function`] they are placeholders, and reading one is an error.
@@ -29,6 +28,7 @@ mod custom;
 mod eval;
 mod export;
 mod graph;
+pub(crate) mod leaks;
 mod mlxfn;
 mod rules;
 mod trace;

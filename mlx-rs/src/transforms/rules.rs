@@ -31,11 +31,10 @@ impl Rules {
         let node = Arc::new(Node { rules: self, ranks, input_count: inputs.len() });
         let [vjp, jvp, vmap] = [Node::vjp, Node::jvp, Node::vmap].map(|rule| {
             let node = node.clone();
-            Closure::new(Box::new(move |call| rule(&node, call.inputs)))
+            Closure::new(Box::new(move |call| ffi::unlocked(|| rule(&node, call.inputs))))
         });
         let (inputs, outputs) = (ArrayList::new(inputs)?, ArrayList::new(outputs)?);
-        let _guard = ffi::lock();
-        ffi::context::current()?;
+        let _guard = ffi::context::enter()?;
         ffi::transforms::custom_function(&inputs, &outputs, &vjp?, &jvp?, &vmap?)
     }
 

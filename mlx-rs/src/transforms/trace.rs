@@ -1,7 +1,9 @@
 //! What all transforms share: room to recurse, and the passage between trees and lists of arrays.
 
+use std::hint;
+
 use crate::array::Array;
-use crate::error::{Result, ensure, invalid};
+use crate::error::{Error, ErrorKind, Result, ensure, invalid};
 use crate::ffi::closure::{self, Closure};
 use crate::ffi::{self, ArrayList};
 use crate::tree::{self, Tree};
@@ -14,18 +16,27 @@ const STACK_FOR_CLOSURES: usize = 64 << 20;
 /// A function from a list of arrays to another.
 pub(super) type Flat<'a> = &'a mut dyn FnMut(Vec<Array>) -> Result<Vec<Array>>;
 
-/// Runs a transform under the lock.
+/// Runs a transform. Its closure releases the lock again.
 pub(super) fn transform<R>(body: impl FnOnce() -> Result<R>) -> Result<R> {
-    let _guard = ffi::lock();
-    // MLX's rules build some arrays on its own default stream, which this makes ours.
-    ffi::context::current()?;
-    ffi::event::tracing(body)
+    let _guard = ffi::context::enter()?;
+    ffi::tracing::tracing(body)
 }
 
 /// [`transform`] for those that MLX runs. The large stack is address space; only what is used is
 /// memory.
 pub(super) fn recursive_transform<R>(body: impl FnOnce() -> Result<R>) -> Result<R> {
-    transform(|| stacker::maybe_grow(STACK_FOR_MLX, STACK_FOR_MLX + STACK_FOR_CLOSURES, body))
+    const STACK: usize = STACK_FOR_MLX + STACK_FOR_CLOSURES;
+    if stacker::remaining_stack().is_some_and(|left| left >= STACK_FOR_MLX) {
+        return transform(body);
+    }
+    // `stacker` would panic.
+    let mut trial = Vec::<u8>::new();
+    trial.try_reserve_exact(STACK).map_err(|_| {
+        let message = format!("cannot reserve {} MiB of address space for a stack", STACK >> 20);
+        Error::new(ErrorKind::OutOfMemory, message)
+    })?;
+    drop(hint::black_box(trial));
+    stacker::grow(STACK, || transform(body))
 }
 
 pub(super) fn check_depth(outputs: &ArrayList, inputs: &ArrayList) -> Result<()> {
@@ -37,21 +48,35 @@ pub(super) fn check_depth(outputs: &ArrayList, inputs: &ArrayList) -> Result<()>
     Ok(())
 }
 
-/// Calls `function`, has `prepare` adjust the graph that it builds, and checks that MLX can walk it.
+/// Calls `function` without the lock, has `prepare` adjust the graph that it builds, and checks that
+/// MLX can walk it.
 pub(super) fn build_graph(
     inputs: Vec<Array>,
     function: impl FnOnce(Vec<Array>) -> Result<Vec<Array>>,
     prepare: fn(&ArrayList) -> Result<()>,
 ) -> Result<Vec<Array>> {
     let start = ArrayList::new(&inputs)?;
-    let outputs = ArrayList::new(function(inputs)?)?;
+    let outputs = ArrayList::new(ffi::unlocked(|| function(inputs))?)?;
+    ensure!(
+        !ffi::tracing::has_placeholder(&outputs, &start)?,
+        "the function captures a placeholder of another vmap, compile or export, which has no \
+         value; pass that array as an input, or do not keep it after its transform has returned"
+    );
     prepare(&outputs)?;
     check_depth(&outputs, &start)?;
     outputs.to_vec()
 }
 
-/// Lends `function` to `lend`, as a closure that MLX can call.
+/// Lends `function` to `lend`, as a closure that MLX can call and that runs without the lock.
 pub(super) fn with_closure<R>(
+    function: Flat<'_>,
+    lend: impl FnOnce(&Closure) -> Result<R>,
+) -> Result<R> {
+    with_locked_closure(&mut |inputs| ffi::unlocked(|| function(inputs)), lend)
+}
+
+/// The same for a function that calls [`build_graph`], whose work must reach MLX unchanged.
+pub(super) fn with_locked_closure<R>(
     function: Flat<'_>,
     lend: impl FnOnce(&Closure) -> Result<R>,
 ) -> Result<R> {

@@ -1,5 +1,6 @@
 //! Mapping a function over an axis, as one batched computation.
 
+use super::leaks;
 use super::trace::{Flat, Once, rebuild, transform, with_closure};
 use crate::array::{Array, normalize_axis};
 use crate::error::{Result, ensure, invalid};
@@ -50,10 +51,12 @@ pub fn vmap<X: Tree + Clone, Y: Tree>(
     input: &X,
     options: impl Into<VmapOptions>,
 ) -> Result<Y> {
-    let mut once = Once::new(function);
-    let flat = &mut |arrays| once.call(&rebuild(input, arrays)?);
-    let outputs = vmap_flat(flat, &tree::leaves(input), &options.into())?;
-    once.finish(outputs)
+    leaks::watching(|| {
+        let mut once = Once::new(function);
+        let flat = &mut |arrays| once.call(&rebuild(input, arrays)?);
+        let outputs = vmap_flat(flat, &tree::leaves(input), &options.into())?;
+        once.finish(outputs)
+    })
 }
 
 fn vmap_flat(function: Flat<'_>, inputs: &[Array], options: &VmapOptions) -> Result<Vec<Array>> {
@@ -82,7 +85,8 @@ pub(super) fn map_first_axis(
     ensure!(batch > 0, "vmap: the mapped axis is empty");
     let axes: Vec<_> = mapped.iter().map(|&mapped| if mapped { 0 } else { -1 }).collect();
     let inputs = ArrayList::new(inputs)?;
-    transform(|| with_closure(function, |closure| ffi::transforms::vmap(closure, &inputs, &axes)))
+    let map = |closure: &_| ffi::transforms::vmap(closure, &inputs, &axes);
+    leaks::watching(|| transform(|| with_closure(function, map)))
 }
 
 fn move_axis(array: &Array, from: i32, to: i32) -> Result<Array> {
