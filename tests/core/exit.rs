@@ -1,12 +1,13 @@
 use std::cell::RefCell;
-use std::sync::mpsc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Barrier, mpsc};
 use std::time::Duration;
 use std::{process, thread};
 
 use mlx_rs::prelude::*;
 
 use crate::reference::floats;
-use crate::support::{is_child, run_with_deadline, this_test};
+use crate::support::{assert_error, is_child, isolated, run_with_deadline, this_test};
 
 #[test]
 fn exiting_with_work_in_flight_is_clean() -> Result<()> {
@@ -45,5 +46,74 @@ fn computing_while_a_thread_ends_is_an_error() {
         floats(&[1.0]).exp()?.eval()
     };
     thread::spawn(body).join().unwrap().unwrap();
-    crate::support::assert_error(outcome.recv().unwrap(), &["destructor"]);
+    assert_error(outcome.recv().unwrap(), &["destructor"]);
+}
+
+#[test]
+fn a_thread_that_compiled_ends_cleanly() {
+    struct Late(Array);
+    impl Drop for Late {
+        fn drop(&mut self) {
+            // Whether this comes before MLX's own thread-locals go depends on the system.
+            match compile(|x: &Array| -x).call(&self.0).and_then(|y| y.item::<f32>()) {
+                Ok(value) => assert_eq!(value, -1.0),
+                failure => assert_error(failure, &["destructor"]),
+            }
+        }
+    }
+    thread_local!(static LATE: RefCell<Option<Late>> = const { RefCell::new(None) });
+    isolated(|| {
+        let negate = compile(|x: &Array| -x);
+        let body = || negate.call(&floats(&[-1.0])).map(|one| LATE.set(Some(Late(one))));
+        Ok((0..50).try_for_each(|_| thread::scope(|s| s.spawn(body).join().unwrap()))?)
+    });
+}
+
+#[test]
+fn no_thread_gets_back_into_mlx_after_exit_has_begun() -> Result<()> {
+    static STEP: Barrier = Barrier::new(2);
+    static IS_BACK: AtomicBool = AtomicBool::new(false);
+    extern "C" fn after_mlx_has_stopped() {
+        STEP.wait();
+        // This gives a fault time to show. A right program passes however long it is.
+        thread::sleep(Duration::from_millis(200));
+        println!("is back: {}", IS_BACK.load(Ordering::SeqCst));
+    }
+    if is_child() {
+        // SAFETY: the handler lives for ever. Handlers run in reverse, so this one follows MLX's.
+        unsafe { libc::atexit(after_mlx_has_stopped) };
+        let stuck = |x: &Array| {
+            STEP.wait();
+            STEP.wait();
+            x.sum(..).inspect(|_| IS_BACK.store(true, Ordering::SeqCst))
+        };
+        thread::spawn(move || grad(stuck, &floats(&[1.0])));
+        STEP.wait();
+        process::exit(0);
+    }
+    let (status, output) = run_with_deadline(&mut this_test(), Duration::from_secs(120));
+    assert!(status.success() && output.contains("is back: false"), "{status}\n{output}");
+    Ok(())
+}
+
+#[test]
+fn a_forked_child_reads_what_was_computed_and_is_refused_the_rest() {
+    isolated(|| {
+        Device::cpu().set_default();
+        let (known, lazy) = ((floats(&[1.0]) + 1)?, (floats(&[1.0]) + 2)?);
+        assert_eq!(known.item::<f32>()?, 2.0);
+        Stream::current()?.synchronize()?;
+        // SAFETY: the other threads are idle, and the child ends without running any handler.
+        let status = unsafe {
+            let (child, mut status) = (libc::fork(), -1);
+            if child == 0 {
+                let is_refused = lazy.eval().is_err_and(|error| error.to_string().contains("fork"));
+                libc::_exit(i32::from(!(is_refused && known.item::<f32>().ok() == Some(2.0))));
+            }
+            libc::waitpid(child, &mut status, 0);
+            status
+        };
+        assert_eq!((status, lazy.item::<f32>()?), (0, 3.0));
+        Ok(())
+    });
 }

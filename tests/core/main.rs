@@ -15,6 +15,7 @@ mod export;
 mod failures;
 mod host_data;
 mod kernel_cache;
+mod memory_cap;
 mod raii;
 mod raw;
 mod reference;

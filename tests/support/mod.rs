@@ -118,6 +118,21 @@ pub fn isolated_with(command: &mut Command, body: impl FnOnce() -> anyhow::Resul
     }
 }
 
+/// The memory that this process has in use, on Linux.
+pub fn resident_bytes() -> Option<u64> {
+    process_size("VmRSS:")
+}
+
+/// The address space that this process has mapped, on Linux.
+pub fn mapped_bytes() -> Option<u64> {
+    process_size("VmSize:")
+}
+
+fn process_size(label: &str) -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    Some(status.split_once(label)?.1.split_whitespace().next()?.parse::<u64>().ok()? << 10)
+}
+
 /// The test harness names each test's thread after it.
 fn test_name() -> String {
     thread::current().name().unwrap_or_default().to_owned()
