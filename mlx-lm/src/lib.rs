@@ -51,3 +51,7 @@ pub use weights::LoadOptions;
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/language-models.md")]
 struct Manual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/threads.md")]
+struct Threads;
