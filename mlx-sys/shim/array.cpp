@@ -73,6 +73,7 @@ int mlx_rs_array_get_layout(mlx_rs_array_layout* res, mlx_array handle) {
 
 int mlx_rs_array_get_data(void** res, mlx_array handle) {
   return guarded([&] {
+    shim::check_memory_is_mapped();
     auto& array = finished(handle);
     *res = array.size() ? array.data<void*>() : nullptr;
   });
@@ -86,6 +87,7 @@ int mlx_rs_array_allocate(mlx_array* res, const int* dims, size_t ndim, mlx_dtyp
     for (int length : shape) {
       bytes *= length;
     }
+    shim::check_memory_is_mapped();
     mx::array array(mx::allocator::malloc(bytes), std::move(shape), dtypes[dtype]);
     // An MLX without our patches returns null instead of throwing.
     if (bytes && !array.buffer().ptr()) {

@@ -95,6 +95,12 @@ void shim::check_not_forked() {
   }
 }
 
+void shim::check_memory_is_mapped() {
+  if (is_forked && first_gpu_stream) {
+    throw std::runtime_error("the child of a fork cannot use a GPU's memory; start a new process");
+  }
+}
+
 void shim::lock_while_cuda_thread_ends() {
   thread_local AtThreadEnd after{host.unlock};
   // A scheduler's constructor is the one exported function that makes their caches.

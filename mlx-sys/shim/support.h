@@ -56,6 +56,9 @@ class Unlocked {
 // Throws in the child of a fork, which has none of the streams' threads.
 void check_not_forked();
 
+// Throws in the child of a fork if arrays are in a GPU's memory, which a child does not inherit.
+void check_memory_is_mapped();
+
 // Has this thread hold the lock while it frees its cuBLAS and cuDNN handles. That synchronizes the
 // device, which aborts the process if another thread is capturing a CUDA graph.
 void lock_while_cuda_thread_ends();

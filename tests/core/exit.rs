@@ -97,18 +97,23 @@ fn no_thread_gets_back_into_mlx_after_exit_has_begun() -> Result<()> {
 }
 
 #[test]
-fn a_forked_child_reads_what_was_computed_and_is_refused_the_rest() {
+fn a_forked_child_reads_what_it_inherited_and_is_refused_the_rest() {
     isolated(|| {
         Device::cpu().set_default();
         let (known, lazy) = ((floats(&[1.0]) + 1)?, (floats(&[1.0]) + 2)?);
         assert_eq!(known.item::<f32>()?, 2.0);
         Stream::current()?.synchronize()?;
+        let is_refusal = |error: mlx_rs::Error| error.to_string().contains("fork");
+        let has_gpu = Device::gpu().is_ok();
         // SAFETY: the other threads are idle, and the child ends without running any handler.
         let status = unsafe {
             let (child, mut status) = (libc::fork(), -1);
             if child == 0 {
-                let is_refused = lazy.eval().is_err_and(|error| error.to_string().contains("fork"));
-                libc::_exit(i32::from(!(is_refused && known.item::<f32>().ok() == Some(2.0))));
+                let reads_as_it_should = match known.item::<f32>() {
+                    Ok(value) => !has_gpu && value == 2.0,
+                    Err(error) => has_gpu && is_refusal(error),
+                };
+                libc::_exit(i32::from(!(reads_as_it_should && lazy.eval().is_err_and(is_refusal))));
             }
             libc::waitpid(child, &mut status, 0);
             status
