@@ -43,7 +43,7 @@ fn unique_finds_values_positions_and_counts() -> Result<()> {
             (found.indices.to_vec::<u32>()?, found.counts.to_vec::<i32>()?),
             (indices, counts)
         );
-        assert_eq!(found.inverse.shape(), [rows as i32, 2]);
+        assert_eq!(found.inverse.shape(), [rows, 2]);
         assert_eq!(found.values.take(&found.inverse, 0)?.to_vec::<i32>()?, values);
     }
 

@@ -1,7 +1,5 @@
 //! What all transforms share: room to recurse, and the passage between trees and lists of arrays.
 
-use std::hint;
-
 use crate::array::Array;
 use crate::error::{Error, ErrorKind, Result, ensure, invalid};
 use crate::ffi::closure::{self, Closure};
@@ -29,13 +27,11 @@ pub(super) fn recursive_transform<R>(body: impl FnOnce() -> Result<R>) -> Result
     if stacker::remaining_stack().is_some_and(|left| left >= STACK_FOR_MLX) {
         return transform(body);
     }
-    // `stacker` would panic.
-    let mut trial = Vec::<u8>::new();
-    trial.try_reserve_exact(STACK).map_err(|_| {
+    // `stacker` would panic. An allocator is no way to ask, because one may fill what it gives.
+    memmap2::MmapMut::map_anon(STACK).map_err(|_| {
         let message = format!("cannot reserve {} MiB of address space for a stack", STACK >> 20);
         Error::new(ErrorKind::OutOfMemory, message)
     })?;
-    drop(hint::black_box(trial));
     stacker::grow(STACK, || transform(body))
 }
 

@@ -19,10 +19,13 @@ pub struct Input<'a> {
     pub ranks: &'a Image,
 }
 
+/// A function of the input and the parameters.
+type Forward = dyn Fn(&Array, &Array) -> Result<Array> + Send + Sync;
+
 pub struct Layer {
     /// Its settings, for a failure's report.
     pub settings: String,
-    pub library: Box<dyn Fn(&Array, &Array) -> Result<Array> + Send + Sync>,
+    pub library: Box<Forward>,
     pub model: Box<dyn Fn(Input<'_>) -> Image + Send + Sync>,
 }
 
