@@ -107,6 +107,8 @@ fn main() -> Result<()> {
         let mut samples = [Vec::new(), Vec::new()];
         for _ in 0..ROUNDS {
             for ((_, case), samples) in pair.iter().zip(&mut samples) {
+                // Building is mostly `malloc`, whose speed depends on what the last graph freed.
+                case()?;
                 samples.push(case()?);
             }
         }

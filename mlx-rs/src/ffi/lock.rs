@@ -53,6 +53,7 @@ pub(super) fn try_lock() -> Option<Guard> {
     (is_held() || mutex().try_lock()).then(enter)
 }
 
+#[inline]
 pub(super) fn is_held() -> bool {
     DEPTH.get() > 0
 }
@@ -119,11 +120,18 @@ fn release() {
     DEPTH.set(0);
     // SAFETY: this thread holds it.
     unsafe { mutex().unlock() };
-    // What was dropped meanwhile must not stay until somebody next uses MLX.
+    if disposal::has_deferred() {
+        free_leftovers();
+    }
+}
+
+/// What was dropped meanwhile must not stay until somebody next uses MLX.
+#[cold]
+fn free_leftovers() {
     while disposal::has_deferred() && mutex().try_lock() {
         std::mem::forget(enter());
         DEPTH.set(0);
-        // SAFETY: as above.
+        // SAFETY: this thread has just taken it.
         unsafe { mutex().unlock() };
     }
 }
