@@ -8,6 +8,7 @@
 
 #include "mlx/ops.h"
 #include "mlx/primitives.h"
+#include "numbers.h"
 #include "support.h"
 
 namespace shim {
@@ -19,10 +20,10 @@ using Kernel = std::function<void(const Arrays& inputs, Arrays& outputs)>;
 // not recurse, so a graph may have any depth.
 template <typename Enter, typename Leave>
 void walk(const Arrays& roots, Enter enter, Leave leave) {
-  std::unordered_set<uintptr_t> seen;
+  Numbers seen;
   std::vector<std::pair<const mx::array*, size_t>> path;
   auto visit = [&](const mx::array& node) {
-    if (enter(node) && node.has_primitive() && seen.insert(node.id()).second) {
+    if (enter(node) && node.has_primitive() && seen.insert(node.id())) {
       for (auto& sibling : node.siblings()) {
         seen.insert(sibling.id());
       }

@@ -182,8 +182,7 @@ Backlog shim::backlog_of(mx::Stream stream) {
         if (backlog.slices++ == 0) {
           backlog.oldest = {slice, event};
         }
-        backlog.load.nodes += slice->load.nodes;
-        backlog.load.bytes += slice->load.bytes;
+        backlog.load += slice->load;
         break;
       }
     }

@@ -20,7 +20,13 @@ namespace shim {
 
 // How much a slice asks of a device. Its buffers are allocated as it is submitted.
 struct Load {
-  size_t nodes = 0, bytes = 0;
+  size_t nodes = 0, bytes = 0, bytes_read = 0;
+
+  void operator+=(const Load& other) {
+    nodes += other.nodes;
+    bytes += other.bytes;
+    bytes_read += other.bytes_read;
+  }
 };
 
 // The nodes of one call to MLX's evaluator. It remembers their edges, which MLX discards, so that a

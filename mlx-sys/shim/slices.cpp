@@ -1,7 +1,6 @@
 #include "slices.h"
 
 #include <span>
-#include <unordered_map>
 
 #include "mlx/backend/cuda/cuda.h"
 #include "mlx/memory.h"
@@ -13,21 +12,39 @@ namespace {
 // These bound how long the lock is held, and how much is allocated ahead of the work.
 constexpr size_t kMaxNodes = 4096, kMaxCpuBytes = 32 << 20, kSlicesPerMemoryLimit = 64;
 constexpr size_t kMaxSlicesQueued = 64;
+// Queued work keeps its inputs from being donated, so a decoder that ran a whole step ahead would
+// copy its cache at each token. These keep it about as close to the device as MLX's own throttle
+// does, which on CUDA allows a whole step. Work that reads little has little to copy.
+constexpr size_t kMaxCpuNodes = 128, kMaxMetalNodes = 256, kFewBytesRead = 1 << 20;
 // How many branches of a graph are in progress at once. More would keep more results alive.
 constexpr size_t kMaxWidth = 20;
+
+size_t max_nodes(mx::Stream stream, const Load& load) {
+  if (load.bytes_read < kFewBytesRead) {
+    return kMaxNodes;
+  } else if (stream.device == mx::Device::cpu) {
+    return kMaxCpuNodes;
+  }
+  return mx::cu::is_available() ? kMaxNodes : kMaxMetalNodes;
+}
 
 size_t max_bytes(mx::Stream stream) {
   size_t share = mx::get_memory_limit() / kSlicesPerMemoryLimit;
   return stream.device == mx::Device::cpu ? std::min(share, kMaxCpuBytes) : share;
 }
 
-size_t allocation_of(const mx::array& node) {
+Load load_of_one(const mx::array& node) {
+  // The cap keeps sums from overflowing.
+  auto size_of = [](auto& array) { return std::min<size_t>(array.nbytes(), 1ull << 40); };
   bool is_view = node.nbytes() > 4096 &&
       is_one_of(name_of(node),
                 {"Transpose", "Broadcast", "Slice", "Squeeze", "ExpandDims", "AsStrided", "Copy",
                  "StopGradient", "Depends", "Split"});
-  // The cap keeps sums from overflowing.
-  return is_view ? 0 : std::min<size_t>(node.nbytes(), 1ull << 40);
+  Load load{1, is_view ? 0 : size_of(node)};
+  for (auto& input : node.inputs()) {
+    load.bytes_read += size_of(input);
+  }
+  return load;
 }
 
 mx::Stream stream_at(const mx::array& node) {
@@ -47,14 +64,16 @@ class Filler {
   bool overflows(const mx::array& node) {
     auto stream = stream_at(node);
     bool is_alone = fails_late(node);
-    size_t bytes = allocation_of(node);
+    auto own = load_of_one(node);
     bool is_full = stream_ &&
-        (is_alone || was_alone_ || load_.nodes == kMaxNodes || waits_between(*stream_, stream) ||
-         (bytes > 0 && load_.bytes > 0 && load_.bytes + bytes > max_bytes_));
+        (is_alone || was_alone_ || load_.nodes >= max_nodes(stream, load_) ||
+         waits_between(*stream_, stream) ||
+         (own.bytes > 0 && load_.bytes > 0 && load_.bytes + own.bytes > max_bytes_));
     if (stream != stream_) {
       max_bytes_ = max_bytes(stream);
     }
-    load_ = is_full ? Load{1, bytes} : Load{load_.nodes + 1, load_.bytes + bytes};
+    load_ = is_full ? Load{} : load_;
+    load_ += own;
     stream_ = stream;
     was_alone_ = is_alone;
     return is_full;
@@ -67,8 +86,6 @@ class Filler {
   bool was_alone_ = false;
 };
 
-using Numbers = std::unordered_map<uintptr_t, size_t>;
-
 // The order that MLX would evaluate in, backwards: a node as late as its users allow, breadth first
 // until too many branches are open. Ranks of a distributed program rely on it.
 std::vector<size_t> users_first(
@@ -76,8 +93,8 @@ std::vector<size_t> users_first(
   std::vector<int> users(nodes.size());
   auto count = [&](const Arrays& inputs) {
     for (auto& input : inputs) {
-      if (auto found = numbers.find(input.id()); found != numbers.end()) {
-        users[found->second]++;
+      if (auto number = numbers.find(input.id())) {
+        users[*number]++;
       }
     }
   };
@@ -98,9 +115,8 @@ std::vector<size_t> users_first(
       postponed.pop_back();
     }
     for (; !rest.empty() && order.size() - opened < kMaxWidth; rest = rest.subspan(1)) {
-      auto found = numbers.find(rest[0].id());
-      if (found != numbers.end() && --users[found->second] == 0) {
-        order.push_back(found->second);
+      if (auto number = numbers.find(rest[0].id()); number && --users[*number] == 0) {
+        order.push_back(*number);
       }
     }
     if (!rest.empty()) {
@@ -113,9 +129,9 @@ std::vector<size_t> users_first(
 } // namespace
 
 Load shim::load_of(const Arrays& nodes) {
-  Load load{nodes.size()};
+  Load load;
   for (auto& node : nodes) {
-    load.bytes += allocation_of(node);
+    load += load_of_one(node);
   }
   return load;
 }
@@ -150,9 +166,9 @@ std::vector<Step> shim::cut(const Arrays& nodes, const Arrays& results) {
   }
   Numbers numbers(nodes.size());
   for (size_t number = 0; number < nodes.size(); number++) {
-    numbers.emplace(nodes[number].id(), number);
+    numbers.insert(nodes[number].id(), number);
     for (auto& sibling : nodes[number].siblings()) {
-      numbers.emplace(sibling.id(), number);
+      numbers.insert(sibling.id(), number);
     }
   }
   auto order = users_first(nodes, results, numbers);
@@ -166,9 +182,8 @@ std::vector<Step> shim::cut(const Arrays& nodes, const Arrays& results) {
   for (size_t number : order) {
     slice_of[number] = slice += filler.overflows(nodes[number]);
     for (auto& input : nodes[number].inputs()) {
-      auto at = numbers.find(input.id());
-      if (at != numbers.end() && slice_of[at->second] == slice) {
-        is_used[at->second] = true;
+      if (auto used = numbers.find(input.id()); used && slice_of[*used] == slice) {
+        is_used[*used] = true;
       }
     }
   }
@@ -206,8 +221,9 @@ std::optional<Wait> shim::obstacle(const Arrays& nodes) {
     // Two slices keep a device busy. A light one need not wait for room.
     auto [slices, queued, oldest] = backlog_of(stream);
     size_t room = max_bytes(stream);
-    bool is_heavy = load.bytes > room / 16 || load.nodes > kMaxNodes / 16;
-    bool is_full = slices >= 2 && (queued.bytes >= room || queued.nodes >= kMaxNodes);
+    bool is_heavy = load.bytes > room / 16 || load.nodes > max_nodes(stream, load) / 16;
+    bool is_full =
+        slices >= 2 && (queued.bytes >= room || queued.nodes >= max_nodes(stream, queued));
     bool is_over_limit = slices > 0 && mx::get_active_memory() > mx::get_memory_limit();
     if ((is_heavy && is_full) || is_over_limit || slices >= kMaxSlicesQueued) {
       return oldest;

@@ -85,22 +85,32 @@ fn nobody_waits_while_another_thread_changes_the_cache() {
     others_carry_on(shrink, -9.0);
 }
 
-#[test]
-fn a_long_graph_allocates_little_ahead_of_its_stream() {
+/// Asserts how much a chain of 400 products, each a new buffer, allocates while its stream is stuck.
+fn allocates_ahead(elements: i32, max_bytes: usize) {
     Gate::test(|gate| {
-        let start = gate.blocked()?.broadcast_to(1 << 20)?;
-        // Each product is a new buffer of 4 MB.
+        let start = gate.blocked()?.broadcast_to(elements)?;
         let end = (0..200).try_fold(start.contiguous()?, |x, _| (&x * 0.5)? + (&x * 0.5)?)?;
         let event = Event::start(&end)?;
         for _ in 0..500 {
             assert!(!event.is_ready()?);
         }
-        assert!(memory::active()? < 100 << 20, "{}", memory::active()?);
+        assert!(memory::active()? < max_bytes, "{}", memory::active()?);
         gate.open();
         event.wait()?;
         assert_eq!(end.get(-1)?.item::<f32>()?, -9.0);
         Ok(())
     });
+}
+
+#[test]
+fn a_graph_of_large_arrays_allocates_little_ahead_of_its_stream() {
+    allocates_ahead(1 << 20, 100 << 20);
+}
+
+#[test]
+fn a_graph_of_small_arrays_is_not_queued_whole() {
+    // All of it would take 6.5 MB.
+    allocates_ahead(1 << 12, 3 << 20);
 }
 
 #[test]
