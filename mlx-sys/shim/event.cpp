@@ -76,10 +76,11 @@ class Evaluation {
         nodes = unscheduled_below(steps_.back().results);
       }
     }
-    if (auto wait = obstacle(nodes)) {
+    auto load = load_of(nodes);
+    if (auto wait = obstacle(nodes, load)) {
       return wait;
     }
-    latest_ = submit(std::move(nodes), steps_.back().results);
+    latest_ = submit(std::move(nodes), steps_.back().results, load);
     latest_is_fallible_ = steps_.back().is_fallible;
     steps_.pop_back();
     if (is_submitted() && latest_) {

@@ -200,8 +200,7 @@ std::vector<Step> shim::cut(const Arrays& nodes, const Arrays& results) {
   return steps;
 }
 
-std::optional<Wait> shim::obstacle(const Arrays& nodes) {
-  auto load = load_of(nodes);
+std::optional<Wait> shim::obstacle(const Arrays& nodes, const Load& load) {
   std::optional<mx::Stream> checked;
   for (auto& node : nodes) {
     auto stream = stream_at(node);
@@ -210,7 +209,7 @@ std::optional<Wait> shim::obstacle(const Arrays& nodes) {
     for (auto& input : node.inputs()) {
       if (!is_unscheduled(input) && input.event().valid() &&
           (waits_between(input.event().stream(), stream) || fails_late(node))) {
-        if (auto wait = poll(submit({}, {input}))) {
+        if (auto wait = poll(submit({}, {input}, {}))) {
           return wait;
         }
       }

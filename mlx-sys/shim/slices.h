@@ -21,9 +21,9 @@ Load load_of(const Arrays& nodes);
 std::vector<Step> cut(const Arrays& nodes, const Arrays& results);
 
 // What must end before the nodes may be submitted.
-std::optional<Wait> obstacle(const Arrays& nodes);
+std::optional<Wait> obstacle(const Arrays& nodes, const Load& load);
 
 // Submits the nodes. The slice ends when all of `results` have, and is null if they have already.
-std::shared_ptr<Slice> submit(Arrays nodes, const Arrays& results);
+std::shared_ptr<Slice> submit(Arrays nodes, const Arrays& results, const Load& load);
 
 } // namespace shim

@@ -105,12 +105,12 @@ void add_event(Slice& slice, const mx::array& array) {
 
 } // namespace
 
-std::shared_ptr<Slice> shim::submit(Arrays nodes, const Arrays& results) {
+std::shared_ptr<Slice> shim::submit(Arrays nodes, const Arrays& results, const Load& load) {
   auto is_over = [](const mx::array& result) { return !result.event().valid(); };
   if (nodes.empty() && std::all_of(results.begin(), results.end(), is_over)) {
     return nullptr;
   }
-  auto slice = std::make_shared<Slice>(nodes, results, load_of(nodes));
+  auto slice = std::make_shared<Slice>(nodes, results, load);
   record(slice);
   if (!nodes.empty()) {
     check_not_forked();
