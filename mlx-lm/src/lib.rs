@@ -31,6 +31,7 @@ mod files;
 mod fused;
 mod generate;
 pub mod lora;
+mod memory;
 mod model;
 mod quantize;
 mod source;

@@ -113,7 +113,7 @@ pub fn replace(path: &Path, write: impl FnOnce(&mut NamedTempFile) -> Result<()>
 }
 
 pub(crate) fn folder_of(path: &Path) -> &Path {
-    path.parent().filter(|folder| *folder != "").unwrap_or(Path::new("."))
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
 fn remove(path: &Path) {

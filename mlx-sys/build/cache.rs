@@ -11,24 +11,28 @@ use rustix::io::{FdFlags, fcntl_setfd};
 use walkdir::WalkDir;
 
 use crate::sources::Files;
-use crate::{Result, setting};
+use crate::{Result, progress, setting};
 
 /// No tool takes this long between opening its output and finishing it.
 const LONGEST_WRITE: Duration = Duration::from_secs(60);
 
 pub fn root() -> Result<PathBuf> {
-    if let Some(folder) = setting("MLX_RS_CACHE_DIR").map(PathBuf::from) {
+    let below_home = if cfg!(target_os = "macos") { "Library/Caches" } else { ".cache" };
+    user_folder("MLX_RS_CACHE_DIR", "XDG_CACHE_HOME", below_home)
+}
+
+/// The folder that `variable` names, or else ours inside the user's folder of that kind.
+pub fn user_folder(variable: &str, xdg_variable: &str, below_home: &str) -> Result<PathBuf> {
+    if let Some(folder) = setting(variable).map(PathBuf::from) {
         return if folder.is_absolute() {
             Ok(folder)
         } else {
-            Err("MLX_RS_CACHE_DIR must be an absolute path".into())
+            Err(format!("{variable} must be an absolute path").into())
         };
     }
-    let caches = setting("XDG_CACHE_HOME").map(PathBuf::from).or_else(|| {
-        let below_home = if cfg!(target_os = "macos") { "Library/Caches" } else { ".cache" };
-        Some(std::env::home_dir()?.join(below_home))
-    });
-    Ok(caches.ok_or("there is no home folder; set MLX_RS_CACHE_DIR")?.join("mlx-rs"))
+    let parent = setting(xdg_variable).map(PathBuf::from).filter(|folder| folder.is_absolute());
+    let parent = parent.or_else(|| Some(std::env::home_dir()?.join(below_home)));
+    Ok(parent.ok_or(format!("there is no home folder; set {variable}"))?.join("mlx-rs"))
 }
 
 /// Exclusive use of one build folder.
@@ -39,12 +43,16 @@ pub struct Workshop {
 
 impl Workshop {
     /// Waits for any other build in `folder`, then clears what a killed one left half-written.
-    pub fn enter(folder: PathBuf) -> Result<Self> {
+    /// `variable` is the one that moves the folder.
+    pub fn enter(folder: PathBuf, variable: &str) -> Result<Self> {
         let lock = fs::create_dir_all(&folder).and_then(|()| File::create(folder.join("lock")));
         let lock = lock.map_err(|error| {
-            format!("cannot write {}: {error}; MLX_RS_CACHE_DIR moves it", folder.display())
+            format!("cannot write {}: {error}; {variable} moves it", folder.display())
         })?;
-        lock.lock()?;
+        if lock.try_lock().is_err() {
+            progress::say(&format!("Waiting for another build in {}", folder.display()));
+            lock.lock()?;
+        }
         // Compilers inherit the lock, so those that outlive a killed build still keep others out.
         fcntl_setfd(&lock, FdFlags::empty())?;
         let workshop = Self { folder, lock };
@@ -58,6 +66,14 @@ impl Workshop {
         fs::write(self.unfinished_marker(), [])?;
         build()?;
         Ok(fs::remove_file(self.unfinished_marker())?)
+    }
+
+    /// A folder to fill, and then to rename into place.
+    pub fn empty_draft(&self) -> Result<PathBuf> {
+        let draft = self.folder.join("draft");
+        let _ = fs::remove_dir_all(&draft);
+        fs::create_dir_all(&draft)?;
+        Ok(draft)
     }
 
     fn unfinished_marker(&self) -> PathBuf {

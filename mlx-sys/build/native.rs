@@ -1,63 +1,108 @@
 //! Produces the native libraries, from the cache when it has them.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::{env, fs};
 
 use crate::cache::{self, Workshop};
+use crate::cuda::Toolkit;
 use crate::plan::{Gpu, Plan};
-use crate::sources::{Origin, Sources, digest, entries};
-use crate::{Result, prerequisites, setting};
+use crate::sources::{Files, Origin, Sources, add_tree, digest, entries};
+use crate::{Result, prerequisites, progress, setting, store};
+
+/// The headers with which CUDA compiles kernels at run time, in the build and in the cache.
+const JIT_HEADERS: &str = "jit-include";
 
 /// Puts the libraries in `out`, so that the Cargo build does not depend on the cache afterwards.
-pub fn provide(sources: &Sources, origin: &Origin, plan: &Plan, out: &Path) -> Result<()> {
+pub fn provide(
+    sources: &Sources,
+    origin: &Origin,
+    plan: &Plan,
+    toolkit: Option<&Toolkit>,
+    out: &Path,
+) -> Result<()> {
     // Not the flags of the `cmake` crate, which follow the Cargo profile.
     let mut flags = String::from("-ffunction-sections -fdata-sections");
     flags.extend(setting("CXXFLAGS").map(|extra| format!(" {extra}")));
-    let compiler = prerequisites::compiler()?.arg("--version").output()?.stdout;
-    let options = format!("{} {origin:?} {:?} {flags}", env::var("TARGET")?, plan.options);
-    let configuration = digest([(options.as_str(), compiler.as_slice())]);
+    let mut tools = prerequisites::compiler()?.arg("--version").output()?.stdout;
+    tools.extend(plan.macos_sdk.iter().flat_map(|sdk| format!("{sdk:?}").into_bytes()));
+    let (mut options, mut jit_store) = (plan.options.clone(), None);
+    if let Some(toolkit) = toolkit {
+        // This file names the versions of the headers.
+        let versions = &sources.files["mlx/mlx/backend/cuda/CMakeLists.txt"];
+        let folder =
+            store::path(&format!("cuda-headers-{}", &digest([("", &versions[..])])[..16]))?;
+        options.push(("MLX_RS_JIT_HEADERS", folder.join(JIT_HEADERS).display().to_string()));
+        options.extend(toolkit.cmake_options());
+        tools.extend(toolkit.identity.bytes());
+        jit_store = Some(folder);
+    }
+    let settings = format!("{} {origin:?} {options:?} {flags}", env::var("TARGET")?);
+    let configuration = digest([(settings.as_str(), tools.as_slice())]);
     let content = digest(entries(&sources.files).chain([(configuration.as_str(), &[][..])]));
 
     let root = cache::root()?;
     let finished = root.join("libs").join(&content[..16]);
     if !finished.exists() {
-        let workshop = Workshop::enter(root.join("work").join(&configuration[..16]))?;
+        let work = root.join("work").join(&configuration[..16]);
+        let workshop = Workshop::enter(work, "MLX_RS_CACHE_DIR")?;
         // The build that held the lock may have made the same libraries.
         if !finished.exists() {
             workshop.run(|| {
                 cache::mirror(&sources.files, &workshop.folder.join("src"))?;
-                compile(&workshop.folder, origin, plan, &flags)
+                configure(&workshop.folder, origin, plan, &options, &flags)?;
+                compile(&workshop.folder, origin)
             })?;
-            publish(&workshop.folder, plan, &finished)?;
+            publish(&workshop, plan, &finished)?;
         }
     }
     for entry in fs::read_dir(&finished)? {
         let entry = entry?;
-        fs::copy(entry.path(), out.join(entry.file_name()))?;
+        if entry.file_name() != JIT_HEADERS {
+            fs::copy(entry.path(), out.join(entry.file_name()))?;
+        }
     }
-    Ok(())
+    match jit_store {
+        Some(folder) => store::provide(&folder, |draft| copy_jit_headers(&finished, draft)),
+        None => Ok(()),
+    }
 }
 
-fn compile(work: &Path, origin: &Origin, plan: &Plan, flags: &str) -> Result<()> {
+fn configure(
+    work: &Path,
+    origin: &Origin,
+    plan: &Plan,
+    options: &[(&str, String)],
+    flags: &str,
+) -> Result<()> {
     let mut cmake = cmake::Config::new(work.join("src/vendor"));
-    cmake.out_dir(work).profile("Release").build_target("all");
+    // The crate always builds something, and shows no output until it has.
+    cmake.out_dir(work).profile("Release").build_target("nothing");
     cmake.define("CMAKE_C_FLAGS", flags).define("CMAKE_CXX_FLAGS", flags);
-    for (option, value) in &plan.options {
+    for (option, value) in options {
         cmake.define(option, value);
     }
     if let Some(prefix) = origin.prefix() {
         cmake.define("MLX_RS_PREFIX", prefix);
     } else if plan.macos_version.is_none() {
-        use_installed_headers(&mut cmake, work)?;
+        use_installed_headers(&mut cmake, work, plan)?;
     }
     cmake.build();
     Ok(())
 }
 
+fn compile(work: &Path, origin: &Origin) -> Result<()> {
+    let mut build = prerequisites::cmake();
+    build.arg("--build").arg(work.join("build")).arg("--parallel").arg(env::var("NUM_JOBS")?);
+    build.env("NINJA_STATUS", "[%p] ");
+    let what = if origin.prefix().is_some() { "MLX's C API" } else { "MLX" };
+    progress::run(build, progress::percentages(what))
+}
+
 /// MLX downloads fmt and nlohmann/json unless it is shown installed copies.
-fn use_installed_headers(cmake: &mut cmake::Config, work: &Path) -> Result<()> {
+fn use_installed_headers(cmake: &mut cmake::Config, work: &Path, plan: &Plan) -> Result<()> {
     let include = Path::new("/usr/include");
-    if include.join("fmt/format.h").exists() {
+    // nvcc rejects the fmt that distributions have.
+    if include.join("fmt/format.h").exists() && plan.gpu != Gpu::Cuda {
         cmake.define("USE_SYSTEM_FMT", "ON");
     }
     if include.join("nlohmann/json.hpp").exists() {
@@ -71,16 +116,17 @@ fn use_installed_headers(cmake: &mut cmake::Config, work: &Path) -> Result<()> {
     Ok(())
 }
 
-fn publish(work: &Path, plan: &Plan, finished: &Path) -> Result<()> {
-    let draft = work.join("draft");
-    let _ = fs::remove_dir_all(&draft);
-    fs::create_dir_all(&draft)?;
+fn publish(workshop: &Workshop, plan: &Plan, finished: &Path) -> Result<()> {
+    let (work, draft) = (&workshop.folder, workshop.empty_draft()?);
     let archives = plan.libraries.iter().filter_map(|library| library.strip_prefix("static="));
     let mut products =
         Vec::from_iter(archives.map(|name| work.join(format!("build/lib/lib{name}.a"))));
     match plan.gpu {
         Gpu::Metal => products.push(work.join("build/mlx/mlx/backend/metal/kernels/mlx.metallib")),
-        Gpu::Cuda => products.push(work.join("build/CMakeCache.txt")),
+        Gpu::Cuda => {
+            products.push(work.join("build/CMakeCache.txt"));
+            copy_jit_headers(&work.join("build"), &draft)?;
+        }
         Gpu::None => {}
     }
     for product in products {
@@ -91,21 +137,8 @@ fn publish(work: &Path, plan: &Plan, finished: &Path) -> Result<()> {
     Ok(fs::rename(draft, finished)?)
 }
 
-/// The folders in which CMake found CUDA's libraries, and whether NCCL was among them.
-pub fn cuda_link_inputs(out: &Path) -> Result<(Vec<PathBuf>, bool)> {
-    let cache = fs::read_to_string(out.join("CMakeCache.txt"))?;
-    let found = cache.lines().filter_map(|line| line.split_once(":FILEPATH="));
-    let libraries: Vec<_> = found
-        .filter(|(key, path)| {
-            let key = key.to_uppercase();
-            ["CUDA", "CUDNN", "NCCL"].iter().any(|name| key.starts_with(name))
-                && path.contains(".so")
-        })
-        .map(|(_, path)| Path::new(path))
-        .collect();
-    let has_nccl = libraries.iter().any(|path| path.ends_with("libnccl.so"));
-    let mut folders: Vec<_> = libraries.iter().filter_map(|path| path.parent()).collect();
-    folders.sort();
-    folders.dedup();
-    Ok((folders.into_iter().map(Path::to_owned).collect(), has_nccl))
+fn copy_jit_headers(from: &Path, to: &Path) -> Result<()> {
+    let mut headers = Files::new();
+    add_tree(&mut headers, JIT_HEADERS, &from.join(JIT_HEADERS), &[""])?;
+    cache::mirror(&headers, to)
 }

@@ -4,8 +4,9 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs, panic};
 
-use crate::plan::{Gpu, Plan};
-use crate::{Result, setting};
+use crate::cuda::Toolkit;
+use crate::plan::{Gpu, Plan, Request};
+use crate::{Result, machine, setting};
 
 pub fn libclang() -> Result<()> {
     // bindgen has no other way to say that it found no libclang.
@@ -17,20 +18,37 @@ pub fn libclang() -> Result<()> {
 }
 
 pub fn native(plan: &Plan) -> Result<()> {
-    let cmake = setting("CMAKE").unwrap_or_else(|| "cmake".into());
-    require(runs(Command::new(cmake).arg("--version")), "cmake", "cmake", "brew install cmake")?;
+    require(runs(cmake().arg("--version")), "cmake", "cmake", "brew install cmake")?;
     let has_compiler = runs(compiler()?.arg("--version"));
     require(has_compiler, "a C++ compiler", "build-essential", "xcode-select --install")?;
     if plan.blas == "OpenBLAS" {
         let packages = "libopenblas-dev liblapacke-dev";
         require(links_openblas()?, "OpenBLAS with its LAPACK headers", packages, "")?;
     }
-    if plan.gpu == Gpu::Metal {
-        let found = runs(Command::new("xcrun").args(["-sdk", "macosx", "metal", "--version"]));
-        let install = "xcodebuild -downloadComponent MetalToolchain";
-        require(found, "Xcode's Metal compiler", "", install)?;
+    if plan.gpu == Gpu::Metal && !machine::has_metal_compiler() {
+        return Err("compiling MLX for Metal needs Xcode's Metal compiler, which was not found. \
+                    Install Xcode and run `xcodebuild -downloadComponent MetalToolchain`. \
+                    Or set MLX_RS_BUILD=wheel, which needs no Xcode"
+            .into());
     }
     Ok(())
+}
+
+pub fn cuda(request: &Request) -> Result<Toolkit> {
+    let architectures = request.cuda_architectures.as_deref();
+    let toolkit = Toolkit::find(architectures.unwrap_or_default());
+    let toolkit = toolkit.map_err(|obstacle| obstacle.message())?;
+    architectures.ok_or("no NVIDIA GPU was found; set MLX_CUDA_ARCHITECTURES, such as to 90a")?;
+    Ok(toolkit)
+}
+
+pub fn pip() -> Result<()> {
+    let found = runs(Command::new("python3").args(["-m", "pip", "--version"]));
+    require(found, "pip", "python3-pip", "xcode-select --install")
+}
+
+pub fn cmake() -> Command {
+    Command::new(setting("CMAKE").unwrap_or_else(|| "cmake".into()))
 }
 
 pub fn compiler() -> Result<Command> {
@@ -53,7 +71,13 @@ fn links_openblas() -> Result<bool> {
 }
 
 fn runs(command: &mut Command) -> bool {
-    command.output().is_ok_and(|output| output.status.success())
+    output(command).is_some()
+}
+
+/// What `command` prints, if it succeeds.
+pub fn output(command: &mut Command) -> Option<String> {
+    let output = command.output().ok().filter(|output| output.status.success())?;
+    Some(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
 fn require(found: bool, what: &str, debian_packages: &str, macos_command: &str) -> Result<()> {

@@ -38,6 +38,14 @@ impl Origin {
         self.prefix.as_deref()
     }
 
+    pub fn set_prefix(&mut self, prefix: PathBuf) {
+        self.prefix = Some(prefix);
+    }
+
+    pub fn names_mlx(&self) -> bool {
+        self.mlx.is_some() || self.prefix.is_some()
+    }
+
     pub fn label(&self) -> &'static str {
         match self {
             Self { prefix: Some(_), .. } => "prebuilt",
@@ -77,7 +85,7 @@ impl Sources {
             println!("cargo::rerun-if-changed={part}");
             add_tree(&mut files, part, &crate_root.join(part), &[""])?;
         }
-        files.retain(|name, _| !name.ends_with(".md"));
+        files.retain(|name, _| !name.ends_with(".md") && !name.starts_with("vendor/wheels/"));
 
         let pin = Pin::new(&files, &crate_root, out)?;
         let mut add_source = |name, checkout: &Option<PathBuf>, parts: &[&str]| {

@@ -5,7 +5,7 @@ mod support;
 
 mod auto_traits;
 mod autodiff;
-mod build_plan;
+mod build;
 mod compile;
 mod composition;
 mod custom;

@@ -10,6 +10,9 @@ use serde_json::{Map, Value, json};
 
 use crate::output::Report;
 
+/// What the build chose, and why.
+const BUILD: &str = env!("MLX_BUILD");
+
 /// What older versions of MLX get wrong in spite of our guards, after the first version that is right.
 const MLX_FAULTS: &[([u32; 3], &str)] = &[
     (
@@ -47,6 +50,7 @@ pub fn run() -> Result<Report> {
         writeln!(text, "MLX {mlx} has faults that 0.32.4 does not:")?;
         faults.iter().try_for_each(|fault| writeln!(text, "  {fault}"))?;
     }
+    writeln!(text, "Build: {BUILD}")?;
     writeln!(text, "BLAS: {blas}")?;
     writeln!(text, "CPU kernels: {kernels}, on {threads} threads")?;
     writeln!(text, "GPU: {}", gpu_error.as_deref().or(gpu_backend).unwrap_or_default())?;
@@ -64,6 +68,7 @@ pub fn run() -> Result<Report> {
         "mlx_faults": faults,
         "mlx_c_version": mlx_c,
         "source": source,
+        "build": BUILD,
         "blas": blas,
         "cpu_kernels": kernels,
         "cpu_threads": threads,

@@ -10,6 +10,7 @@ use super::{FinishReason, GenerateOptions, Summary};
 use crate::cache::Cache;
 use crate::error::ensure;
 use crate::fused::FusedStep;
+use crate::memory::{STEPS_BETWEEN_RELEASES, Wired, release_freed_buffers};
 use crate::model::Model;
 
 pub(super) enum CacheSlot<'a> {
@@ -31,6 +32,7 @@ pub(super) struct Engine<'a> {
     fused: FusedStep<'a>,
     cache: CacheSlot<'a>,
     stream: Stream,
+    wired: Option<Wired>,
     sampler: Sampler,
     /// The tokens that are being computed for the next step.
     ahead: Option<Array>,
@@ -77,6 +79,7 @@ impl<'a> Engine<'a> {
             fused: FusedStep::new(model),
             cache,
             stream: Stream::current()?,
+            wired: None,
             sampler: Sampler::new(&options, &prompts, model.config.vocab_size())?,
             ahead: None,
             steps: 0,
@@ -92,6 +95,7 @@ impl<'a> Engine<'a> {
     /// The next token of each row that has one, or `None` once every row has finished.
     pub fn step(&mut self) -> Option<Result<Vec<Option<u32>>>> {
         if self.has_failed || self.summaries.iter().all(|row| row.finish_reason.is_some()) {
+            self.wired = None;
             return None;
         }
         let started = Instant::now();
@@ -130,6 +134,9 @@ impl<'a> Engine<'a> {
             Some(tokens) => tokens,
             None => self.prefill()?,
         };
+        if self.steps.is_multiple_of(STEPS_BETWEEN_RELEASES) {
+            release_freed_buffers()?;
+        }
         self.steps += 1;
         if self.steps < self.limit.0 {
             self.ahead = Some(self.start(&current)?);
@@ -160,6 +167,7 @@ impl<'a> Engine<'a> {
     /// Shorter prompts get masked filler on the left. That shifts their positions, which changes
     /// nothing because rotary attention depends only on differences between positions.
     fn prefill(&mut self) -> Result<Array> {
+        self.wired = Wired::on(&self.stream)?;
         let (rows, length, cache) = (self.prompts.len(), longest(&self.prompts), self.cache.get());
         let padding: Vec<i32> =
             self.prompts.iter().map(|row| (length - row.len()) as i32).collect();
@@ -184,6 +192,7 @@ impl<'a> Engine<'a> {
             // Only the keys and values are needed, so the last block's output is never computed.
             self.model.read(&chunk, self.cache.get())?;
             eval(&self.cache.get().arrays())?;
+            release_freed_buffers()?;
             start = end;
         }
     }

@@ -14,6 +14,7 @@ use super::data::Batch;
 use super::{Dataset, SETTINGS, TrainOptions, WEIGHTS};
 use crate::error::{ensure, in_file};
 use crate::files;
+use crate::memory::{Wired, release_freed_buffers};
 use crate::model::Model;
 
 const MOST_GRADIENT_NORM: f64 = 1.0;
@@ -30,6 +31,7 @@ pub struct Training<'a> {
     /// The examples that this pass over the data has yet to use.
     unused: Vec<u32>,
     steps_left: usize,
+    _wired: Option<Wired>,
 }
 
 /// Gives `model` new adapters, and returns the steps that train them. Its own weights do not change.
@@ -62,7 +64,8 @@ pub fn train<'a>(
     )?;
     model.disown_caches();
     let optimizer = Adam::new(&*model, options.learning_rate, ())?;
-    Ok(Training { model, data, steps_left: options.steps, options, optimizer, unused: Vec::new() })
+    let (steps_left, _wired) = (options.steps, Wired::on(&Stream::current()?)?);
+    Ok(Training { model, data, options, optimizer, unused: Vec::new(), steps_left, _wired })
 }
 
 impl Training<'_> {
@@ -108,7 +111,8 @@ impl Training<'_> {
             "training overflowed; lower the learning rate, or use a wider dtype"
         );
         self.optimizer.update(&mut *self.model, &gradients)?;
-        eval((&*self.model, &self.optimizer)).map(|()| loss)
+        eval((&*self.model, &self.optimizer))?;
+        release_freed_buffers().map(|()| loss)
     }
 }
 

@@ -11,6 +11,7 @@ mod fixtures;
 mod generation;
 mod loading;
 mod lora;
+mod memory;
 mod quantize;
 mod released;
 mod sampling;

@@ -27,6 +27,9 @@ impl Backend {
 
     /// Whether this build and machine can use the back end.
     pub fn is_available(self) -> bool {
+        if self == Self::Mpi {
+            ffi::find_homebrews_mpi();
+        }
         ffi::is_available(self.name()).unwrap_or(false) && (self != Self::Nccl || has_cuda())
     }
 

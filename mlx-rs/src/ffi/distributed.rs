@@ -1,5 +1,7 @@
 //! `distributed.h` and `distributed_group.h`.
 
+use std::env;
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::array::Array;
@@ -9,6 +11,16 @@ use crate::dtype::Dtype;
 static USES_MPI: AtomicBool = AtomicBool::new(false);
 
 handle!(GroupHandle(mlx_distributed_group), freed by mlx_distributed_group_free);
+
+/// MLX asks the loader for `libmpi.dylib`, and macOS does not look in Homebrew's folder.
+pub(crate) fn find_homebrews_mpi() {
+    const VARIABLE: &str = "MLX_MPI_LIBNAME";
+    let library = Path::new("/opt/homebrew/lib/libmpi.dylib");
+    if env::consts::OS == "macos" && env::var_os(VARIABLE).is_none() && library.exists() {
+        // SAFETY: Rust locks the environment against Rust, and macOS's C library against C.
+        unsafe { env::set_var(VARIABLE, library) };
+    }
+}
 
 /// MLX would finalize MPI when the last array that refers to the group is freed, which may be too
 /// early or never. So the group is kept for good, and [`leave`] does it.

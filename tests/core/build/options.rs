@@ -1,28 +1,11 @@
 //! The build's options and link lines for every target, checked against MLX's own CMake files.
 
-#[allow(dead_code)]
-#[path = "../../mlx-sys/build/plan.rs"]
-mod plan;
-
 use std::fs;
 use std::path::Path;
 
-use plan::{Gpu, Plan, Request};
-
+use super::plan::{self, Gpu, Plan, Request};
+use super::{cuda, linux, macos};
 use crate::support::skip;
-
-fn linux() -> Request {
-    Request { os: "linux".into(), arch: "x86_64".into(), metal: true, ..Request::default() }
-}
-
-fn cuda() -> Request {
-    Request { cuda: true, cuda_architectures: Some("90a".into()), ..linux() }
-}
-
-fn macos(version: Option<&str>) -> Request {
-    let macos_version = version.map(str::to_owned);
-    Request { os: "macos".into(), arch: "aarch64".into(), macos_version, ..linux() }
-}
 
 fn option(request: &Request, name: &str) -> Option<String> {
     let options = Plan::new(request).unwrap().options;
@@ -76,7 +59,7 @@ fn a_prebuilt_mlx_is_linked_and_not_configured() {
     let plan = Plan::new(&Request { prebuilt: true, ..cuda() }).unwrap();
     assert!(plan.options.is_empty());
     assert_eq!(plan.libraries, ["static=mlxshim", "static=mlxc", "dylib=mlx", "dylib=stdc++"]);
-    assert_eq!(plan.prebuilt_link_arguments("/p/lib")[0], "-Wl,-rpath,/p/lib");
+    assert_eq!(plan.link_arguments(&["/p/lib".into()])[0], "-Wl,-rpath,/p/lib");
 }
 
 #[test]
@@ -102,6 +85,7 @@ fn what_mlx_cannot_build_is_refused() {
         (Request { os: "windows".into(), ..linux() }, "windows"),
         (Request { cuda: true, ..macos(None) }, "needs Linux"),
         (macos(Some("latest")), "latest"),
+        (Request { metal_jit: Some("maybe".into()), ..macos(None) }, "ON or OFF"),
     ] {
         assert!(Plan::new(&request).unwrap_err().contains(expected));
     }
@@ -143,6 +127,35 @@ fn macos_versions_are_mlx_s() {
     let first_with_jaccl = version_after("CMAKE_OSX_DEPLOYMENT_TARGET VERSION_GREATER_EQUAL ");
     assert!(links(&macos(Some(first_with_jaccl)), "static=jaccl"));
     assert!(!links(&macos(Some("26")), "static=jaccl"));
+}
+
+#[test]
+fn a_mac_builds_for_its_own_system_as_far_as_its_sdk_reaches() {
+    for (asked, host, sdk, target, has_nax) in [
+        (None, (26, 3), (26, 5), "26.3", true),
+        (None, (26, 1), (26, 5), "26.1", false),
+        (None, (26, 3), (15, 5), "15.5", false),
+        (Some("14.0"), (26, 3), (26, 5), "14.0", false),
+        (Some("26.2"), (15, 7), (26, 2), "26.2", true),
+        (Some("26.2"), (26, 2), (26, 0), "26.2", false),
+    ] {
+        let request = Request { macos_host: Some(host), macos_sdk: Some(sdk), ..macos(asked) };
+        assert_eq!(option(&request, "CMAKE_OSX_DEPLOYMENT_TARGET").unwrap(), target);
+        assert_eq!(links(&request, "static=jaccl"), has_nax, "{request:?}");
+        let plan = Plan::new(&request).unwrap();
+        let nax = if has_nax { "with" } else { "without" };
+        assert!(plan.description.contains(&format!("macOS {target}, {nax} NAX")), "{plan:?}");
+        assert_eq!(plan.link_arguments(&[]), [format!("-mmacosx-version-min={target}")]);
+    }
+}
+
+#[test]
+fn metal_kernels_are_compiled_on_first_use_unless_switched() {
+    for (asked, jit) in [(None, "ON"), (Some("OFF"), "OFF"), (Some("0"), "OFF"), (Some("1"), "ON")]
+    {
+        let request = Request { metal_jit: asked.map(str::to_owned), ..macos(None) };
+        assert_eq!(option(&request, "MLX_METAL_JIT").unwrap(), jit);
+    }
 }
 
 #[test]
