@@ -86,7 +86,7 @@ fn configure(
     } else if plan.macos_version.is_none() {
         use_installed_headers(&mut cmake, work, plan)?;
     }
-    cmake.build();
+    prerequisites::without_panic(|| cmake.build()).ok_or("CMake failed, for the reason above")?;
     Ok(())
 }
 

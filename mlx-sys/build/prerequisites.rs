@@ -9,11 +9,7 @@ use crate::plan::{Gpu, Plan, Request};
 use crate::{Result, machine, setting};
 
 pub fn libclang() -> Result<()> {
-    // bindgen has no other way to say that it found no libclang.
-    let hook = panic::take_hook();
-    panic::set_hook(Box::new(|_| {}));
-    let found = panic::catch_unwind(bindgen::clang_version).is_ok();
-    panic::set_hook(hook);
+    let found = without_panic(bindgen::clang_version).is_some();
     require(found, "libclang", "libclang-dev", "xcode-select --install")
 }
 
@@ -68,6 +64,15 @@ fn links_openblas() -> Result<bool> {
     fs::write(&source, program)?;
     let mut command = cc::Build::new().try_get_compiler()?.to_command();
     Ok(runs(command.arg(source).arg("-o").arg(probe).arg("-lopenblas")))
+}
+
+/// Calls a function of a crate that has no other way to report a failure.
+pub fn without_panic<T>(call: impl FnOnce() -> T) -> Option<T> {
+    let hook = panic::take_hook();
+    panic::set_hook(Box::new(|_| {}));
+    let outcome = panic::catch_unwind(panic::AssertUnwindSafe(call));
+    panic::set_hook(hook);
+    outcome.ok()
 }
 
 fn runs(command: &mut Command) -> bool {

@@ -154,6 +154,7 @@ void guard_large(const mx::array& node);
 void guard_split(const mx::array& node);
 void guard_reduction(const mx::array& node);
 void guard_convolution(const mx::array& node);
+void widen_quantized_product(const mx::array& node, bool is_gathered);
 
 // And this mends the kinds that CUDA's kernels would get wrong.
 void guard_cuda(const mx::array& node, std::string_view name);

@@ -103,6 +103,8 @@ void guard_kernel(const mx::array& node, std::string_view name, bool has_windows
   } else if (name == "Cholesky" && fails_late(node)) {
     node.dtype() == mx::float64 ? require_positive_diagonal<double>(node)
                                 : require_positive_diagonal<float>(node);
+  } else if (is_one_of(name, {"QuantizedMatmul", "GatherQMM"})) {
+    widen_quantized_product(node, name == "GatherQMM");
   } else if (name.starts_with("Compiled")) {
     distinguish_constants(node);
   } else if (has_windows && is_reduction(name)) {

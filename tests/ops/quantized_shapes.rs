@@ -6,6 +6,8 @@ use fastrand::Rng;
 use mlx_rs::ops::{GatherQmmOptions, Quantization, QuantizationMode, QuantizedMatmulOptions};
 use mlx_rs::prelude::*;
 
+use crate::support::{isolated_with, this_test};
+
 /// A small float with these many bits of exponent and of fraction.
 fn minifloat(code: u32, exponent_bits: u32, fraction_bits: u32) -> f64 {
     let exponent = (code >> fraction_bits & ((1 << exponent_bits) - 1)) as i32;
@@ -104,9 +106,13 @@ fn check_shape(
                     f64::from(inputs[row * depth + step]) * values[lines * length + within]
                 });
                 let size = terms.clone().map(|term| term * term).sum::<f64>().sqrt();
-                // Some kernels add up in the type of their input.
-                let limit = size * if dtype == Dtype::Float32 { 1e-5 } else { 0.15 };
                 let expected: f64 = terms.sum();
+                let limit = match dtype {
+                    Dtype::Float32 => size * 1e-5,
+                    _ if Device::current() == Device::cpu() => size * 1e-3 + expected.abs() / 256.0,
+                    // Some GPU kernels add up in the type of their input.
+                    _ => size * 0.15,
+                };
                 assert!(
                     (f64::from(found) - expected).abs() <= limit,
                     "{name} of {rows} {dtype} rows by {shape:?}, transpose {transpose}: \
@@ -129,6 +135,14 @@ fn check(format: Quantization) -> Result<()> {
         }
     }
     Ok(())
+}
+
+#[test]
+fn stock_kernels_add_up_in_f32() {
+    isolated_with(this_test().env("MLX_RS_CPU_KERNELS", "stock"), || {
+        Device::cpu().set_default();
+        [4, 6].into_iter().try_for_each(|bits| Ok(check(Quantization::affine(128, bits)?)?))
+    });
 }
 
 macro_rules! formats {
