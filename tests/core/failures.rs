@@ -58,7 +58,11 @@ fn repeated_failures_on_the_first_thread_do_not_hang() {
 
 #[test]
 fn a_failed_allocation_is_an_error_each_time() -> Result<()> {
-    if backend::source() == Source::Prebuilt {
+    if backend::has_cuda() {
+        skip("asking CUDA for more managed memory than there is can hang the GPU");
+        return Ok(());
+    }
+    if backend::source() == Source::Prebuilt && !backend::has_metal() {
         skip("a prebuilt MLX does not report a failed allocation on the CPU");
         return Ok(());
     }

@@ -121,10 +121,42 @@ extern "C" fn finish_pending_work() {
 unsafe extern "C" fn record_error(message: *const c_char, _: *mut c_void) {
     // SAFETY: mlx-c passes a C string, and this is the handler that the class is meant for.
     let (message, class) = unsafe { (CStr::from_ptr(message), sys::mlx_rs_current_error_class()) };
-    let kind = match class {
-        sys::MLX_RS_INVALID_ARGUMENT => ErrorKind::InvalidArgument,
-        sys::MLX_RS_OUT_OF_MEMORY => ErrorKind::OutOfMemory,
-        _ => ErrorKind::Backend,
-    };
-    *LAST_ERROR.lock() = Some(Error::new(kind, message.to_string_lossy().trim_end()));
+    *LAST_ERROR.lock() = Some(classify(class, message.to_string_lossy().trim_end()));
+}
+
+fn classify(class: sys::mlx_rs_error_class, message: &str) -> Error {
+    // The allocators of Metal and CUDA throw no type of their own.
+    let is_from_gpu_allocator = message.starts_with("[metal::malloc] ")
+        || message.starts_with("[malloc] Unable to allocate")
+        || message.starts_with("cudaMalloc") && message.ends_with("out of memory");
+    match class {
+        sys::MLX_RS_INVALID_ARGUMENT => Error::new(ErrorKind::InvalidArgument, message),
+        sys::MLX_RS_OUT_OF_MEMORY => Error::new(ErrorKind::OutOfMemory, message),
+        _ if is_from_gpu_allocator => {
+            Error::new(ErrorKind::OutOfMemory, format!("out of memory: {message}"))
+        }
+        _ => Error::new(ErrorKind::Backend, message),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{ErrorKind, classify, sys};
+
+    #[test]
+    fn a_gpus_refusal_to_allocate_is_out_of_memory() {
+        let classify = |message| classify(sys::MLX_RS_OTHER_FAILURE, message);
+        for message in [
+            "[metal::malloc] Attempting to allocate 99 bytes which is greater than the maximum",
+            "[metal::malloc] Resource limit (499000) exceeded.",
+            "[malloc] Unable to allocate 99 bytes.",
+            "cudaMallocAsync(&data, size, stream) failed: out of memory",
+        ] {
+            let error = classify(message);
+            assert_eq!(error.kind(), ErrorKind::OutOfMemory, "{message}");
+            assert_eq!(error.to_string(), format!("out of memory: {message}"));
+        }
+        let lost_device = "cudaMalloc(&data, size) failed: unspecified launch failure";
+        assert_eq!(classify(lost_device).kind(), ErrorKind::Backend);
+    }
 }
