@@ -14,9 +14,12 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { os: ubuntu-24.04, command: .ci/run }
-          # Apple silicon
-          - { os: macos-15, command: scripts/test }
+          - { os: ubuntu-24.04, build: auto, command: .ci/run }
+          # Apple silicon: MLX's source, and then Apple's wheel as a Mac without Xcode gets it.
+          - { os: macos-15, build: auto, command: scripts/test && scripts/examples }
+          - { os: macos-15, build: wheel, command: scripts/test && scripts/examples }
+    env:
+      MLX_RS_BUILD: ${{ matrix.build }}
     runs-on: ${{ matrix.os }}
     timeout-minutes: 90
     steps:
@@ -31,7 +34,7 @@ jobs:
             ~/Library/Caches/mlx-rs
             ~/.cache/huggingface
             target/semver-checks-*
-          key: ${{ matrix.os }}-${{ hashFiles('vendor/**', 'mlx-sys/shim/**', 'mlx-sys/build/**', 'scripts/semver') }}
-          restore-keys: ${{ matrix.os }}-
+          key: ${{ matrix.os }}-${{ matrix.build }}-${{ hashFiles('vendor/**', 'mlx-sys/shim/**', 'mlx-sys/build/**', 'scripts/semver') }}
+          restore-keys: ${{ matrix.os }}-${{ matrix.build }}-
       - run: ${{ matrix.command }}
       - run: scripts/mlx doctor
