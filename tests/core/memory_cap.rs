@@ -6,7 +6,7 @@ use std::thread;
 use mlx_rs::cpu::{self, Kernels};
 use mlx_rs::nn::TransformerEncoder;
 use mlx_rs::prelude::*;
-use mlx_rs::{ErrorKind, linalg};
+use mlx_rs::{ErrorKind, backend, linalg};
 
 use crate::reference::floats;
 use crate::support::{assert_error, isolated_with, mapped_bytes, skip, this_test};
@@ -15,6 +15,9 @@ use crate::support::{assert_error, isolated_with, mapped_bytes, skip, this_test}
 fn capped(body: impl FnOnce() -> anyhow::Result<()>) {
     if mapped_bytes().is_none() {
         return skip("only Linux enforces a cap on address space");
+    }
+    if backend::has_cuda() {
+        return skip("running CUDA's managed memory short can hang the GPU");
     }
     // Each further arena would reserve 64 MB, in which an allocation could still succeed.
     isolated_with(this_test().env("MALLOC_ARENA_MAX", "1"), || {
