@@ -115,7 +115,8 @@ impl Toolkit {
             return stop("nvcc does not work with this C++ compiler", remedy);
         };
         match text.split_once("found_cudnn") {
-            Some((_, numbers)) => Ok(numbers.trim().into()),
+            // The lines that start with `#` name this build's own folder.
+            Some((_, rest)) => Ok(rest.lines().filter(|line| !line.starts_with('#')).collect()),
             None => stop("cuDNN was not found", "Install cuDNN 9, or set CUDNN_PATH to its folder"),
         }
     }
