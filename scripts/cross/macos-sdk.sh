@@ -30,6 +30,11 @@ for name in Accelerate CoreFoundation Foundation IOKit Metal QuartzCore Security
     path=System/Library/Frameworks/$name.framework/$name
     empty_library "$path.tbd" "/$path"
 done
+# All that metal-cpp needs from the frameworks' headers.
+put "$sdk/System/Library/Frameworks/CoreFoundation.framework/Headers/CoreFoundation.h" <<<'#include <mach/mach.h>
+#include <dispatch/dispatch.h>
+typedef double CFTimeInterval;'
+put "$sdk/System/Library/Frameworks/IOSurface.framework/Headers/IOSurfaceRef.h" <<<'typedef struct __IOSurface* IOSurfaceRef;'
 link "$zig/lib/include" "$work/resources/include"
 link "$zig/lib/libcxx/include" "$work/libcxx"
 put "$work/resources/lib/darwin/libclang_rt.osx.a" <<<'!<arch>'
@@ -44,10 +49,11 @@ clang="'$zig/zig' clang --target=arm64-apple-macosx -mmacosx-version-min=14.0 -i
 -resource-dir '$work/resources' -fuse-ld=lld --ld-path='$lld' -mlinker-version=1000 -Qunused-arguments"
 put "$bin/mac-clang" <<<"#!/bin/sh
 exec $clang \"\$@\""
-# Most of MLX needs Apple's frameworks. Of its files, only those that we patch are compiled.
+# Most of MLX needs Apple's frameworks. Of its files, only those that we patch are compiled. All is
+# compiled for the oldest macOS, whatever the build asks for.
 put "$bin/mac-clang++" <<SCRIPT
 #!/usr/bin/env bash
-flags=(-O0 -idirafter '$work/json/single_include')
+flags=(-O0 -mmacosx-version-min=14.0 -idirafter '$work/json/single_include')
 file=\${*: -1}
 case \$file in
 */backend/cpu/svd.cpp) flags+=(-UMLX_USE_ACCELERATE -I'$work/lapack') ;;&
