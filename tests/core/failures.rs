@@ -1,9 +1,8 @@
-use mlx_rs::backend::{self, Source};
 use mlx_rs::prelude::*;
 use mlx_rs::{ErrorKind, linalg, memory};
 
 use crate::reference::floats;
-use crate::support::{assert_error, isolated, skip};
+use crate::support::{assert_error, isolated, survives_exhaustion};
 
 fn singular_inverse() -> Result<Array> {
     linalg::inv(&ops::zeros([2, 2], Dtype::Float32)?)
@@ -58,12 +57,7 @@ fn repeated_failures_on_the_first_thread_do_not_hang() {
 
 #[test]
 fn a_failed_allocation_is_an_error_each_time() -> Result<()> {
-    if backend::has_cuda() {
-        skip("asking CUDA for more managed memory than there is can hang the GPU");
-        return Ok(());
-    }
-    if backend::source() == Source::Prebuilt && !backend::has_metal() {
-        skip("a prebuilt MLX does not report a failed allocation on the CPU");
+    if !survives_exhaustion() {
         return Ok(());
     }
     Device::cpu().scope(|| {

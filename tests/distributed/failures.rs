@@ -6,6 +6,7 @@ use std::time::Duration;
 use std::{env, fs, thread};
 
 use anyhow::Result;
+use mlx_rs::backend::{self, Source};
 use mlx_rs::distributed::{self, Group};
 use mlx_rs::prelude::{Array, Dtype, async_eval, ops};
 
@@ -14,6 +15,14 @@ use crate::support::{self, assert_error};
 
 const VICTIM: i32 = 1;
 const LOST: &str = "connection to another rank";
+
+fn ring_notices_losses() -> bool {
+    let is_patched = backend::source() != Source::Prebuilt;
+    if !is_patched {
+        support::skip("the ring of a prebuilt MLX can wait for ever on a lost rank");
+    }
+    is_patched
+}
 
 fn die() -> ! {
     Command::new("kill").args(["-KILL", &process::id().to_string()]).status().unwrap();
@@ -56,6 +65,9 @@ fn every_survivor_of_a_ring_gets_errors_and_carries_on_alone() -> Result<()> {
         let _ = async_eval(&world.all_sum(&one)?);
         return Ok(());
     }
+    if !ring_notices_losses() {
+        return Ok(());
+    }
     for size in [2, 3, 4] {
         let mut survivors = job::ring(size);
         assert_eq!(survivors.remove(VICTIM as usize).0.code(), None);
@@ -80,6 +92,9 @@ fn wait_for_the_other_survivors(world: &Group) -> Result<()> {
 fn a_rank_that_never_starts_is_an_error() {
     if support::is_child() {
         return assert_error(distributed::init(()), &["did not connect within 60 seconds"]);
+    }
+    if !ring_notices_losses() {
+        return;
     }
     let hosts = job::hostfile(&job::addresses(2));
     let output = job::output_of_success(vec![job::run(&mut job::ring_rank(&hosts, "0"))]);

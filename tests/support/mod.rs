@@ -48,6 +48,19 @@ pub fn has_mlx(version: &str) -> bool {
     is_recent
 }
 
+/// Whether a test may ask for more memory than there is. If not, it says that the test is skipped.
+pub fn survives_exhaustion() -> bool {
+    use mlx_rs::backend::{Source, has_cuda, has_metal, source};
+    if has_cuda() {
+        skip("asking CUDA for more managed memory than there is can hang the GPU");
+    } else if source() == Source::Prebuilt && !has_metal() {
+        skip("a prebuilt MLX does not report a failed allocation on the CPU");
+    } else {
+        return true;
+    }
+    false
+}
+
 /// Asserts that `result` is an error whose message contains each of `fragments`.
 #[track_caller]
 pub fn assert_error<T>(result: mlx_rs::Result<T>, fragments: &[&str]) {

@@ -50,6 +50,10 @@ fn no_call_crashes_or_hangs() {
         return call::run_batch(&table, calls);
     }
 
+    // Some of the awkward sizes are beyond the children's cap on memory.
+    if !support::survives_exhaustion() {
+        return;
+    }
     let this_test = support::this_test();
     let batches: Vec<_> = calls.clone().step_by(BATCH as usize).collect();
     let reports: Vec<Report> = thread::scope(|scope| {
