@@ -5,16 +5,15 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::{env, io};
 
-use mlx_rs::backend::{self, Source};
 use mlx_rs::prelude::*;
 
 use crate::reference::floats;
-use crate::support::{assert_error, is_child, isolated_with, skip, this_test};
+use crate::support::{assert_error, has_patches, is_child, isolated_with, this_test};
 
 /// Runs `body` in a new process, on the CPU, with each of `variables` naming one empty folder.
 fn with_fresh(variables: &[&str], body: fn(&Path) -> anyhow::Result<()>) {
-    if backend::source() == Source::Prebuilt {
-        return skip("a prebuilt MLX does not fuse on the CPU");
+    if !has_patches("does not fuse on the CPU") {
+        return;
     }
     // The child must not make a folder of its own inside the one that it examines.
     if is_child() {

@@ -6,7 +6,6 @@ use std::time::Duration;
 use std::{env, fs, thread};
 
 use anyhow::Result;
-use mlx_rs::backend::{self, Source};
 use mlx_rs::distributed::{self, Group};
 use mlx_rs::prelude::{Array, Dtype, async_eval, ops};
 
@@ -17,11 +16,7 @@ const VICTIM: i32 = 1;
 const LOST: &str = "connection to another rank";
 
 fn ring_notices_losses() -> bool {
-    let is_patched = backend::source() != Source::Prebuilt;
-    if !is_patched {
-        support::skip("the ring of a prebuilt MLX can wait for ever on a lost rank");
-    }
-    is_patched
+    support::has_patches("can wait for ever on a ring's lost rank")
 }
 
 fn die() -> ! {

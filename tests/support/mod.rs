@@ -48,17 +48,22 @@ pub fn has_mlx(version: &str) -> bool {
     is_recent
 }
 
+/// Whether MLX has our patches. If not, it says that the test is skipped, because of `fault`.
+pub fn has_patches(fault: &str) -> bool {
+    let is_patched = mlx_rs::backend::source() != mlx_rs::backend::Source::Prebuilt;
+    if !is_patched {
+        skip(&format!("a prebuilt MLX {fault}"));
+    }
+    is_patched
+}
+
 /// Whether a test may ask for more memory than there is. If not, it says that the test is skipped.
 pub fn survives_exhaustion() -> bool {
-    use mlx_rs::backend::{Source, has_cuda, has_metal, source};
-    if has_cuda() {
+    if mlx_rs::backend::has_cuda() {
         skip("asking CUDA for more managed memory than there is can hang the GPU");
-    } else if source() == Source::Prebuilt && !has_metal() {
-        skip("a prebuilt MLX does not report a failed allocation on the CPU");
-    } else {
-        return true;
+        return false;
     }
-    false
+    mlx_rs::backend::has_metal() || has_patches("does not report a failed allocation on the CPU")
 }
 
 /// Asserts that `result` is an error whose message contains each of `fragments`.

@@ -5,11 +5,10 @@ use std::os::unix::fs::PermissionsExt;
 use std::time::Duration;
 use std::{env, thread};
 
-use mlx_rs::backend::{self, Source};
 use mlx_rs::prelude::*;
 
 use crate::reference::floats;
-use crate::support::{is_child, isolated_with, skip, this_test};
+use crate::support::{has_patches, is_child, isolated_with, this_test};
 
 const COMPILER: &str = r#"#!/bin/sh
 PATH=${PATH#*:}
@@ -25,8 +24,8 @@ pub struct Gate(());
 impl Gate {
     /// Runs `body` in a new process, on the CPU.
     pub fn test(body: impl FnOnce(&Self) -> anyhow::Result<()>) {
-        if backend::source() == Source::Prebuilt {
-            return skip("a prebuilt MLX runs no compiler on the CPU");
+        if !has_patches("runs no compiler on the CPU") {
+            return;
         }
         if is_child() {
             Device::cpu().set_default();
