@@ -1,6 +1,6 @@
 //! Chooses between MLX's source and Apple's wheels, as a pure function of what the machine has.
 
-use super::plan::{NAX_MACOS, Request, Version, version};
+use super::plan::{NAX_MACOS, OLDEST_MACOS, Request, Version, version};
 
 /// The oldest driver for each of Apple's CUDA wheels, newest first.
 const WHEEL_DRIVERS: [(u32, Wheel); 2] = [(580, Wheel::Cuda13), (550, Wheel::Cuda12)];
@@ -102,9 +102,8 @@ impl Wheel {
         let asked = request.macos_version.as_deref().and_then(version);
         let macos = asked.or(request.macos_host).unwrap_or_default();
         // The wheel that is tagged 26.0 needs 26.2.
-        Self::Metal(
-            [NAX_MACOS, (15, 0)].into_iter().find(|&oldest| macos >= oldest).unwrap_or((14, 0)),
-        )
+        let newest = [NAX_MACOS, (15, 0)].into_iter().find(|&oldest| macos >= oldest);
+        Self::Metal(newest.unwrap_or(OLDEST_MACOS))
     }
 
     fn name(self) -> String {

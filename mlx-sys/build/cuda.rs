@@ -65,14 +65,11 @@ impl Toolkit {
         Ok(toolkit)
     }
 
-    /// Checks that this driver can run what the toolkit compiles.
-    pub fn suit(&self, driver: u32) -> Result<(), Obstacle> {
+    /// Why this driver cannot run what the toolkit compiles, if it cannot.
+    pub fn mismatch_with(&self, driver: u32) -> Option<String> {
         let major = self.version.0;
-        if DRIVERS.iter().any(|&(known, oldest)| known == major && driver < oldest) {
-            let cause = format!("NVIDIA's driver {driver} is too old for CUDA {major}");
-            return stop(cause, "Upgrade the driver");
-        }
-        Ok(())
+        let is_old = DRIVERS.iter().any(|&(known, oldest)| known == major && driver < oldest);
+        is_old.then(|| format!("NVIDIA's driver {driver} is too old for CUDA {major}"))
     }
 
     pub fn cmake_options(&self) -> Vec<(&'static str, String)> {

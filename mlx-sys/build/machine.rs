@@ -6,7 +6,7 @@ use std::process::Command;
 use crate::choice::{Machine, Nvidia};
 use crate::cuda::Toolkit;
 use crate::plan::{Request, Version, version};
-use crate::prerequisites::output;
+use crate::prerequisites::{output, runs};
 
 pub fn examine(request: &Request) -> Machine {
     if request.os == "macos" {
@@ -18,12 +18,15 @@ pub fn examine(request: &Request) -> Machine {
     }
     let Some(nvidia) = nvidia() else { return Machine::default() };
     let architectures = request.cuda_architectures.clone().unwrap_or(nvidia.architectures());
-    let toolkit = Toolkit::find(&architectures).and_then(|toolkit| toolkit.suit(nvidia.driver));
+    let obstacle = match Toolkit::find(&architectures) {
+        Ok(toolkit) => toolkit.mismatch_with(nvidia.driver),
+        Err(obstacle) => Some(obstacle.cause),
+    };
     let glibc = output(Command::new("getconf").arg("GNU_LIBC_VERSION"));
     Machine {
         nvidia: Some(nvidia),
         glibc: glibc.and_then(|text| version(text.strip_prefix("glibc")?)),
-        obstacle: toolkit.err().map(|obstacle| obstacle.cause),
+        obstacle,
     }
 }
 
@@ -37,7 +40,7 @@ pub fn nvidia() -> Option<Nvidia> {
 }
 
 pub fn has_metal_compiler() -> bool {
-    output(Command::new("xcrun").args(["-sdk", "macosx", "metal", "--version"])).is_some()
+    runs(Command::new("xcrun").args(["-sdk", "macosx", "metal", "--version"]))
 }
 
 pub fn macos() -> Option<Version> {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 /// Major and minor.
 pub type Version = (u32, u32);
 
-const OLDEST_MACOS: Version = (14, 0);
+pub const OLDEST_MACOS: Version = (14, 0);
 /// With this SDK and for this macOS, or later ones, MLX builds the NAX kernels of the M5's neural
 /// accelerators, and JACCL, its RDMA back end.
 pub const NAX_MACOS: Version = (26, 2);

@@ -75,7 +75,7 @@ pub fn without_panic<T>(call: impl FnOnce() -> T) -> Option<T> {
     outcome.ok()
 }
 
-fn runs(command: &mut Command) -> bool {
+pub fn runs(command: &mut Command) -> bool {
     output(command).is_some()
 }
 

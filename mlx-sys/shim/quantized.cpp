@@ -6,10 +6,13 @@ using namespace shim;
 
 void shim::widen_quantized_product(const mx::array& node, bool is_gathered) {
   auto stream = node.primitive().stream();
+  if (stream.device != mx::Device::cpu || node.itemsize() != 2) {
+    return;
+  }
   auto mode = is_gathered ? std::get<2>(state_of<mx::GatherQMM>(node))
                           : std::get<2>(state_of<mx::QuantizedMatmul>(node));
   bool has_our_kernel = mode == mx::QuantizationMode::Affine && mlx_rs_cpu_vector_bits() > 0;
-  if (stream.device != mx::Device::cpu || node.itemsize() != 2 || has_our_kernel) {
+  if (has_our_kernel) {
     return;
   }
   auto inputs = node.inputs();
