@@ -11,24 +11,38 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
+from torch.utils.hooks import RemovableHandle
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+
+def find_blocks(model: Any) -> list[torch.nn.Module]:
+    """The decoder's blocks, which each family of models keeps under a name of its own."""
+    count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+    lists = [module for module in model.get_decoder().modules() if isinstance(module, torch.nn.ModuleList)]
+    if not lists:
+        raise SystemExit(f"{type(model).__name__} has no list of blocks; record it with record_modules.py")
+    return list(next((blocks for blocks in lists if len(blocks) == count), lists[0]))
 
 
 @torch.inference_mode()
 def activations(model: Any, prompt: list[int]) -> dict[str, torch.Tensor]:
     """The outputs of the embedding, each block, the last norm and the head, in that order."""
-    decoder = model.get_decoder()
-    names = {decoder.embed_tokens: "model.embed_tokens", decoder.norm: "model.norm"}
-    names |= {block: f"model.layers.{index}" for index, block in enumerate(decoder.layers)}
-    seen = {}
+    seen: dict[str, torch.Tensor] = {}
 
-    def note(module: torch.nn.Module, _inputs: Any, result: Any) -> None:
-        hidden = result if isinstance(result, torch.Tensor) else result[0]
-        seen[names[module]] = hidden.contiguous().clone()
+    def note(name: str, value: Any) -> None:
+        hidden = value if isinstance(value, torch.Tensor) else value[0]
+        seen.setdefault(name, hidden.clone(memory_format=torch.contiguous_format))
 
-    handles = [module.register_forward_hook(note) for module in names]
+    def watch(module: torch.nn.Module, name: str) -> RemovableHandle:
+        return module.register_forward_hook(lambda _module, _inputs, output: note(name, output))
+
+    handles = [watch(model.get_input_embeddings(), "model.embed_tokens")]
+    handles += [watch(block, f"model.layers.{index}") for index, block in enumerate(find_blocks(model))]
+    # Whatever the last norm is called, its output is the head's input.
+    if (head := model.get_output_embeddings()) is not None:
+        handles.append(head.register_forward_pre_hook(lambda _module, inputs: note("model.norm", inputs)))
     try:
-        seen["last_logits"] = next_logits(model, prompt).clone()
+        seen["last_logits"] = next_logits(model, prompt).clone(memory_format=torch.contiguous_format)
     finally:
         for handle in handles:
             handle.remove()
