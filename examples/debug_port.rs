@@ -1,12 +1,12 @@
 //! A port of a small PyTorch model with one planted bug, compared with the original layer by layer.
 //!
-//! `cargo run --example debug_port -- [--fixed] [ACTIVATIONS.safetensors]`
+//! `cargo run --example debug_port -- [--fixed] [--isolate] [ACTIVATIONS.safetensors]`
 //!
-//! The original is `scripts/fixtures/port.py`, and `docs/debugging-a-port.md` tells the story.
+//! The original is `scripts/fixtures/port.py`, and `docs/debugging-a-port.md` walks through the port.
 
 use std::env;
 
-use mlx_rs::compare::{Activations, compare, record, tap, tap_scope};
+use mlx_rs::compare::{CompareOptions, check, record, tap_scope, tapped};
 use mlx_rs::io::{Checkpoint, load_weights};
 use mlx_rs::nn::{Linear, RmsNorm, RmsNormOptions, Rope, RopeOptions};
 use mlx_rs::prelude::*;
@@ -57,34 +57,29 @@ impl Layer {
     }
 }
 
-fn tapped(name: &str, array: Array) -> Array {
-    tap(name, &array);
-    array
-}
-
-fn forward(layers: &[Layer], mut x: Array) -> Result<Array> {
-    tap("input", &x);
+fn forward(layers: &[Layer], x: &Array) -> Result<Array> {
+    let mut x = tapped("input", x.clone());
     for (index, layer) in layers.iter().enumerate() {
-        x = tap_scope(index, || layer.forward(&x))?;
-        tap(index, &x);
+        x = tapped(index, tap_scope(index, || layer.forward(&x))?);
     }
     Ok(x)
 }
 
-/// The port's activations on the reference's input.
-fn run(is_fixed: bool) -> Result<Activations> {
+/// The port, and the reference's input.
+fn load(is_fixed: bool) -> Result<(Vec<Layer>, Array)> {
     let mut layers = (0..4).map(|_| Layer::new(is_fixed)).collect::<Result<Vec<_>>>()?;
     nn::load(&mut layers, load_weights(WEIGHTS, ())?, ())?;
-    let input = Checkpoint::open(REFERENCE, ())?.read("input")?;
-    let (_output, activations) = record(|| forward(&layers, input))?;
-    Ok(activations)
+    Ok((layers, Checkpoint::open(REFERENCE, ())?.read("input")?))
 }
 
 fn main() -> anyhow::Result<()> {
-    let (fixed, paths): (Vec<_>, Vec<_>) = env::args().skip(1).partition(|word| word == "--fixed");
-    let activations = run(!fixed.is_empty())?;
-    println!("{}", compare(&activations, REFERENCE, ())?);
+    let (flags, paths): (Vec<_>, Vec<_>) = env::args().skip(1).partition(|w| w.starts_with("--"));
+    let has = |flag| flags.iter().any(|given| given == flag);
+    let (layers, input) = load(has("--fixed"))?;
+    let options = CompareOptions::new().strict(true).isolate(has("--isolate")).weights(&layers);
+    println!("{}", check(REFERENCE, options, || forward(&layers, &input))?);
     if let Some(path) = paths.first() {
+        let (_output, activations) = record(|| forward(&layers, &input))?;
         activations.save(path, ())?;
     }
     Ok(())
@@ -92,11 +87,15 @@ fn main() -> anyhow::Result<()> {
 
 #[test]
 fn only_the_fixed_port_matches_pytorch() -> Result<()> {
-    mlx_rs::assert_close!(run(true)?, REFERENCE);
+    let run = |is_fixed| {
+        let (layers, input) = load(is_fixed)?;
+        check(REFERENCE, CompareOptions::new().strict(true), || forward(&layers, &input))
+    };
+    let report = run(true)?;
+    assert!(report.passed(), "{report}");
 
-    let report = compare(run(false)?, REFERENCE, ())?;
-    let first = report.first_divergence().unwrap();
-    assert_eq!(first.name(), "0.rope");
-    assert!(matches!(first.cause(), Some(mlx_rs::compare::Cause::RotaryPairing { .. })));
+    let report = run(false)?;
+    let first = report.first_suspect().unwrap();
+    assert_eq!((first.name(), first.cause().unwrap().kind()), ("0.rope", "rotary_pairing"));
     Ok(())
 }

@@ -16,6 +16,14 @@ const PICTURES: usize = 6;
 /// The tolerances, and `--html`.
 #[derive(clap::Args)]
 pub struct ReportArgs {
+    /// Also fail on a suspect: a tensor within the limits whose error rounding does not explain
+    #[arg(long)]
+    strict: bool,
+
+    /// Accept a tensor whose values match in another order of axes, or in another shape
+    #[arg(long)]
+    accept_layouts: bool,
+
     /// The least cosine similarity that passes [default: 0.9999, or 0.999 for 16-bit floats]
     #[arg(long, value_name = "X", allow_negative_numbers = true)]
     min_cosine: Option<f64>,
@@ -39,7 +47,10 @@ pub struct ReportArgs {
 
 impl ReportArgs {
     pub fn options<'a>(&self) -> CompareOptions<'a> {
-        let mut options = CompareOptions::new().exact_integers(!self.inexact_integers);
+        let mut options = CompareOptions::new()
+            .strict(self.strict)
+            .accept_layouts(self.accept_layouts)
+            .exact_integers(!self.inexact_integers);
         if let Some(cosine) = self.min_cosine {
             options = options.min_cosine(cosine);
         }

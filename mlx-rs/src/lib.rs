@@ -47,6 +47,7 @@ pub mod ops;
 pub mod optim;
 mod options;
 pub mod prelude;
+mod probe;
 pub mod random;
 mod stream;
 pub mod transforms;

@@ -4,6 +4,7 @@
 mod support;
 
 mod causes;
+mod check;
 mod compare;
 mod damage;
 mod fixtures;

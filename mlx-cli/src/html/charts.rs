@@ -73,16 +73,22 @@ pub fn errors(f: &mut Formatter<'_>, report: &Report) -> fmt::Result {
     }
     writeln!(f, r#"<path class="limit" d="{limits}"/><polyline class="trend" points="{trend}"/>"#)?;
 
-    let base = height - 4.0;
-    if let Some(position) = tensors.iter().position(|tensor| !tensor.passed()) {
+    let divergence = tensors.iter().position(|tensor| !tensor.passed());
+    let suspect =
+        tensors.iter().position(Comparison::is_suspect).filter(|&n| Some(n) != divergence);
+    // The two labels go at opposite ends of their lines, where they cannot overlap.
+    let marks =
+        [(divergence, "fail", "divergence", height - 4.0), (suspect, "suspect", "suspect", 10.0)];
+    for (position, class, label, y) in marks {
+        let Some(position) = position else { continue };
         let (x, name) = (x(position), Text(tensors[position].name()));
         let (anchor, shift) = if x < WIDTH / 2.0 { ("start", 6) } else { ("end", -6) };
-        write!(f, r#"<path class="first" d="M{x:.1} 0V{height}"/>"#)?;
+        write!(f, r#"<path class="first {class}" d="M{x:.1} 0V{height}"/>"#)?;
         write!(
             f,
-            r#"<text class="fail" x="{x:.1}" dx="{shift}" y="{base}" text-anchor="{anchor}">"#
+            r#"<text class="{class}" x="{x:.1}" dx="{shift}" y="{y}" text-anchor="{anchor}">"#
         )?;
-        writeln!(f, "first divergence: {name}</text>")?;
+        writeln!(f, "first {label}: {name}</text>")?;
     }
 
     let radius = (step / 2.0).clamp(1.5, 4.5);

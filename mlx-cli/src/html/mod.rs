@@ -41,20 +41,25 @@ impl Display for Page<'_> {
 impl Page<'_> {
     fn verdict(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let total = self.report.tensors().len();
-        let Some(first) = self.report.first_divergence() else {
-            return writeln!(f, r#"<h1 class="pass">{total} of {total} tensors match</h1>"#);
-        };
-        let failed = self.report.tensors().iter().filter(|tensor| !tensor.passed()).count();
-        let name = Text(first.name());
-        writeln!(f, r#"<h1>First divergence: <code class="fail">{name}</code></h1>"#)?;
-        write!(f, "<p>{failed} of {total} tensors differ.")?;
-        if let Some(problem) = first.problem() {
-            write!(f, " Problem: <strong>{}</strong>.", Text(&problem))?;
+        let divergence = self.report.first_divergence();
+        if let Some(first) = divergence {
+            let failed = self.report.tensors().iter().filter(|tensor| !tensor.passed()).count();
+            let name = Text(first.name());
+            writeln!(f, r#"<h1>First divergence: <code class="fail">{name}</code></h1>"#)?;
+            write!(f, "<p>{failed} of {total} tensors differ.")?;
+            findings(f, first)?;
+        } else {
+            writeln!(f, r#"<h1 class="pass">{total} of {total} tensors match</h1>"#)?;
         }
-        if let Some(cause) = first.cause() {
-            write!(f, " Likely cause: <strong>{}</strong>.", Text(&cause.to_string()))?;
+        match self.report.first_suspect() {
+            Some(first) if divergence.is_none_or(|other| other.name() != first.name()) => {
+                let name = Text(first.name());
+                writeln!(f, r#"<h1>First suspect: <code class="suspect">{name}</code></h1>"#)?;
+                write!(f, "<p>Its error is more than rounding explains.")?;
+                findings(f, first)
+            }
+            _ => Ok(()),
         }
-        writeln!(f, "</p>")
     }
 
     fn pictures(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -102,6 +107,21 @@ impl Page<'_> {
     }
 }
 
+/// Ends a paragraph about `tensor` with what is known of its mistake.
+fn findings(f: &mut Formatter<'_>, tensor: &Comparison) -> fmt::Result {
+    let facts = [
+        ("Problem", tensor.problem()),
+        ("Likely cause", tensor.cause().map(ToString::to_string)),
+        ("Hint", tensor.hint().map(ToString::to_string)),
+    ];
+    for (label, text) in facts {
+        if let Some(text) = text {
+            write!(f, " {label}: <strong>{}</strong>.", Text(&text))?;
+        }
+    }
+    writeln!(f, "</p>")
+}
+
 fn row(f: &mut Formatter<'_>, number: usize, tensor: &Comparison) -> fmt::Result {
     let (result, name, shape) = (outcome(tensor), Text(tensor.name()), tensor.expected_shape());
     let (actual, expected) =
@@ -119,13 +139,15 @@ fn row(f: &mut Formatter<'_>, number: usize, tensor: &Comparison) -> fmt::Result
             None => write!(f, r#"<td data-value="Infinity">"#)?,
         }
     }
-    let notes: Vec<_> =
-        tensor.problem().into_iter().chain(tensor.cause().map(ToString::to_string)).collect();
-    writeln!(f, "<td>{}</tr>", Text(&notes.join("; ")))
+    writeln!(f, "<td>{}</tr>", Text(&tensor.notes().join("; ")))
 }
 
 fn outcome(tensor: &Comparison) -> &'static str {
-    if tensor.passed() { "pass" } else { "fail" }
+    match (tensor.passed(), tensor.is_suspect()) {
+        (false, _) => "fail",
+        (true, true) => "suspect",
+        (true, false) => "pass",
+    }
 }
 
 /// Shows as the text that it is, in an element or in a quoted attribute.

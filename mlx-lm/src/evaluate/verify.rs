@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::Path;
 
-use mlx_rs::compare::{self, CompareOptions, Comparison, Metrics, Report};
+use mlx_rs::compare::{self, CompareOptions, Comparison, Metrics, Report, tap};
 use mlx_rs::io::Checkpoint;
 use mlx_rs::prelude::*;
 use serde::{Serialize, Serializer};
@@ -14,6 +14,7 @@ use crate::generate::GenerateOptions;
 use crate::model::Model;
 
 const INPUT: &str = "input_ids";
+const LAST_LOGITS: &str = "last_logits";
 const GREEDY: &str = "greedy_tokens";
 
 /// The result of [`verify`]. It prints as a table, and serializes as `mlx verify --json` does.
@@ -33,6 +34,8 @@ struct Decoding {
 
 /// Runs `model` on the `input_ids` of a reference file, and compares every float tensor in the file
 /// with the activation of that name. It then decodes as many tokens as `greedy_tokens` has.
+///
+/// It looks for mistakes as [`compare::check`] does, and takes the same options.
 ///
 /// The names are `model.embed_tokens`, `model.layers.N`, `model.norm`, `logits` and `last_logits`.
 ///
@@ -61,26 +64,35 @@ fn run(model: &Model, mut file: Checkpoint, options: CompareOptions) -> Result<V
     ensure!(!file.tensors().is_empty(), InvalidFile, "it has no float tensors to compare");
 
     let tokens = Array::from_slice(&prompt, [1, prompt.len()])?;
-    let ((hidden, logits), mut activations) = compare::record(|| {
-        let hidden = model.hidden(&tokens, None)?;
-        model.head(&hidden).map(|logits| (hidden, logits))
+    let has_all_logits = file.get("logits").is_some();
+    let report = compare::check(&file, options.weights(model), || {
+        let normalized = model.normalize(&model.hidden(&tokens, None)?)?;
+        if has_all_logits {
+            tap("logits", &model.logits(&normalized)?);
+        }
+        tap(LAST_LOGITS, &model.logits(&normalized.get((.., -1))?)?);
+        Ok(())
     })?;
-    if file.get("logits").is_some() {
-        activations.push("logits", logits);
-    }
-    activations.push("last_logits", model.head(&hidden.get((.., -1))?)?);
-    let report = compare::compare(&activations, &file, options)?;
 
     let Some(expected) = expected else { return Ok(Verification { report, decoding: None }) };
     let options = GenerateOptions::new().max_tokens(expected.len()).ignore_eos(true);
     let actual: Vec<_> = model.generate(&prompt, options)?.collect::<Result<_>>()?;
-    let logits = report.get("last_logits").filter(|logits| logits.passed());
-    let rounding = logits.and_then(Comparison::metrics).map(Metrics::max_abs_diff);
-    let differs_only_at_ties = match rounding.filter(|_| model.dtype() != Dtype::Float32) {
-        Some(error) if actual != expected => follows(model, tokens, &expected, 2.0 * error)?,
-        _ => false,
+    let may_tie = model.dtype() != Dtype::Float32
+        && actual != expected
+        && report.get(LAST_LOGITS).is_some_and(Comparison::passed);
+    let differs_only_at_ties = may_tie && {
+        let margin = 2.0 * largest_logit_error(model, &tokens, &file)?;
+        follows(model, tokens, &expected, margin)?
     };
     Ok(Verification { report, decoding: Some(Decoding { actual, expected, differs_only_at_ties }) })
+}
+
+/// The report cannot give this, since it may have judged each layer on the reference's inputs.
+fn largest_logit_error(model: &Model, tokens: &Array, file: &Checkpoint) -> Result<f64> {
+    let logits = model.head(&model.hidden(tokens, None)?.get((.., -1))?)?;
+    let expected = file.read_as(LAST_LOGITS, Dtype::Float32)?.reshape(logits.shape())?;
+    let report = compare::compare(logits, expected, CompareOptions::new().diagnose(false))?;
+    Ok(report.tensors().iter().filter_map(Comparison::metrics).map(Metrics::max_abs_diff).sum())
 }
 
 /// Decodes `expected` after `tokens`, and says whether each was within `margin` of the best logit.

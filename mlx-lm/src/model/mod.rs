@@ -7,7 +7,7 @@ mod pace;
 use std::fmt;
 use std::sync::Arc;
 
-use mlx_rs::compare::tap;
+use mlx_rs::compare::tapped;
 use mlx_rs::nn::{Embedding, Linear};
 use mlx_rs::prelude::*;
 
@@ -83,7 +83,7 @@ impl Model {
     /// The tokens follow whatever is in `cache`, and are added to it. They are read on the host to
     /// be checked, so they cannot be the input of a compiled function.
     ///
-    /// It [taps](mlx_rs::compare::tap) `model.embed_tokens`, `model.layers.N` and `model.norm`.
+    /// It [taps](mlx_rs::compare::tapped) `model.embed_tokens`, `model.layers.N` and `model.norm`.
     pub fn forward(&self, tokens: &Array, mut cache: Option<&mut Cache>) -> Result<Array> {
         let ([rows, count], dtype) = (tokens.dims()?, tokens.dtype());
         ensure!(dtype.is_integer(), InvalidArgument, "tokens must be integers, not {dtype}");
@@ -135,23 +135,31 @@ impl Model {
         if self.config.architecture == Architecture::Gemma3 {
             x = (x * f64::from(self.config.hidden_size).sqrt())?;
         }
-        tap("model.embed_tokens", &x);
+        x = tapped("model.embed_tokens", x);
         for (index, (block, &slides)) in self.layers.iter().zip(&self.config.slides).enumerate() {
             let visibility = if slides { &sliding } else { &full };
             pace.admit(&x)?;
             x = block.forward(&x, visibility.as_mask(), caches.next())?;
-            tap(format_args!("model.layers.{index}"), &x);
+            x = tapped(format_args!("model.layers.{index}"), x);
         }
         Ok(x)
     }
 
     /// The logits, from the output of the last block.
     pub(crate) fn head(&self, hidden: &Array) -> Result<Array> {
-        let x = self.norm.forward(hidden)?;
-        tap("model.norm", &x);
+        self.logits(&self.normalize(hidden)?)
+    }
+
+    /// The last norm of the output of the last block.
+    pub(crate) fn normalize(&self, hidden: &Array) -> Result<Array> {
+        Ok(tapped("model.norm", self.norm.forward(hidden)?))
+    }
+
+    /// The logits, from the output of the last norm.
+    pub(crate) fn logits(&self, x: &Array) -> Result<Array> {
         let logits = match &self.lm_head {
-            Some(head) => head.forward(&x)?,
-            None => self.embed_tokens.as_linear(&x)?,
+            Some(head) => head.forward(x)?,
+            None => self.embed_tokens.as_linear(x)?,
         };
         match self.config.logit_cap {
             Some(cap) => (logits / cap)?.tanh()? * cap,

@@ -13,27 +13,27 @@ const SAMPLES: usize = 96;
 /// How many guesses may be tried on every element, which bounds the time for one tensor.
 const FULL_TRIALS: usize = 12;
 /// With more axes than this that are longer than one, their orders are too many to try.
-const MOST_PERMUTED_AXES: usize = 6;
+const MAX_PERMUTED_AXES: usize = 6;
 
+/// Looks for a cause in the two tensors alone. Undoing it must bring them within `tolerance`.
+///
+/// A fitted line takes up some of any error, so it must leave no more than `max_left_by_fit`.
 pub(super) fn diagnose(
     actual: &TensorInfo,
     expected: &TensorInfo,
     tolerance: Tolerance,
+    max_left_by_fit: f64,
 ) -> Result<Option<Cause>> {
-    let is_complex =
-        actual.readable_dtype()?.is_complex() || expected.readable_dtype()?.is_complex();
-    if is_complex || actual.size() != expected.size() || actual.size() == 0 {
-        return Ok(None);
-    }
-    let (actual, expected) = (Values::read(actual)?, Values::read(expected)?);
-    let suspect = Suspect { actual, expected, tolerance, trials: Cell::new(FULL_TRIALS) };
-    Ok(if suspect.actual.shape == suspect.expected.shape {
-        (suspect.overflow().or_else(|| suspect.permuted()).or_else(|| suspect.scaled()))
-            .or_else(|| rotary::layout(&suspect))
-            .or_else(|| rotary::pairing(&suspect))
+    let Some(mismatch) = Mismatch::read(actual, expected, tolerance)? else { return Ok(None) };
+    Ok(if mismatch.actual.shape == mismatch.expected.shape {
+        (mismatch.overflow().or_else(|| mismatch.permuted()))
+            .or_else(|| mismatch.scaled(max_left_by_fit))
+            .or_else(|| rotary::layout(&mismatch))
+            .or_else(|| rotary::pairing(&mismatch))
+            .or_else(|| rotary::offset(&mismatch))
     } else {
-        let is_reshaped = suspect.is_cured_by(|position| suspect.actual.at(position));
-        is_reshaped.then_some(Cause::Reshaped).or_else(|| suspect.permuted())
+        let is_reshaped = mismatch.is_cured_by(|position| mismatch.actual.at(position));
+        is_reshaped.then_some(Cause::Reshaped).or_else(|| mismatch.permuted())
     })
 }
 
@@ -63,17 +63,46 @@ impl Values {
     pub(super) fn stride(&self, axis: usize) -> usize {
         self.shape[axis + 1..].iter().product()
     }
+
+    /// [`at`](Self::at), of this tensor with its axes in the order of `axes`.
+    pub(super) fn transposed(&self, axes: &[i32]) -> impl Fn(usize) -> f64 {
+        let step = |&axis: &i32| (self.shape[axis as usize], self.stride(axis as usize));
+        let steps: Vec<_> = axes.iter().rev().map(step).filter(|&(length, _)| length > 1).collect();
+        move |mut position| {
+            let mut source = 0;
+            for &(length, stride) in &steps {
+                source += position % length * stride;
+                position /= length;
+            }
+            self.at(source)
+        }
+    }
 }
 
 /// Two tensors of one size that did not pass.
-pub(super) struct Suspect {
+pub(super) struct Mismatch {
     pub actual: Values,
     expected: Values,
     tolerance: Tolerance,
     trials: Cell<usize>,
 }
 
-impl Suspect {
+impl Mismatch {
+    /// `None` if the tensors are complex or empty, or differ in size.
+    pub(super) fn read(
+        actual: &TensorInfo,
+        expected: &TensorInfo,
+        tolerance: Tolerance,
+    ) -> Result<Option<Self>> {
+        let is_complex =
+            actual.readable_dtype()?.is_complex() || expected.readable_dtype()?.is_complex();
+        if is_complex || actual.size() != expected.size() || actual.size() == 0 {
+            return Ok(None);
+        }
+        let (actual, expected) = (Values::read(actual)?, Values::read(expected)?);
+        Ok(Some(Self { actual, expected, tolerance, trials: Cell::new(FULL_TRIALS) }))
+    }
+
     /// Whether the tensor passes if `repaired` gives the actual value for each expected position.
     pub(super) fn is_cured_by(&self, repaired: impl Fn(usize) -> f64) -> bool {
         self.error_after(repaired).is_some()
@@ -82,19 +111,26 @@ impl Suspect {
     /// The relative L2 error that is left, if it passes.
     fn error_after(&self, repaired: impl Fn(usize) -> f64) -> Option<f64> {
         let count = self.expected.len();
-        let pair = |position| (repaired(position), self.expected.at(position));
         if count > SAMPLES {
-            // Multiples of the golden ratio spread evenly and fall in step with no axis.
-            let scatter =
-                |n: usize| ((n as f64 * 0.618_033_988_749_895).fract() * count as f64) as usize;
-            let sample = Metrics::of_pairs(SAMPLES, |n| pair(scatter(n + 1)));
-            if sample.relative_l2() > 4.0 * self.tolerance.max_relative_l2() {
+            if self.sampled_error(&repaired) > 4.0 * self.tolerance.max_relative_l2() {
                 return None;
             }
             self.trials.set(self.trials.get().checked_sub(1)?);
         }
-        let metrics = Metrics::of_pairs(count, pair);
+        let metrics = Metrics::of_pairs(count, |at| (repaired(at), self.expected.at(at)));
         self.tolerance.admits(&metrics).then(|| metrics.relative_l2())
+    }
+
+    /// An estimate of the relative L2 error that is left, from a few elements.
+    pub(super) fn sampled_error(&self, repaired: impl Fn(usize) -> f64) -> f64 {
+        let count = self.expected.len();
+        // Multiples of the golden ratio spread evenly and fall in step with no axis.
+        let scatter = |n: usize| match count > SAMPLES {
+            true => (((n + 1) as f64 * 0.618_033_988_749_895).fract() * count as f64) as usize,
+            false => n,
+        };
+        let pair = |at| (repaired(at), self.expected.at(at));
+        Metrics::of_pairs(count.min(SAMPLES), |n| pair(scatter(n))).relative_l2()
     }
 
     fn overflow(&self) -> Option<Cause> {
@@ -137,50 +173,35 @@ impl Suspect {
     }
 
     fn permuted(&self) -> Option<Cause> {
-        let shape = &self.actual.shape;
-        let long_axes = shape.iter().filter(|&&length| length > 1).count();
-        let is_feasible =
-            shape.len() == self.expected.shape.len() && long_axes <= MOST_PERMUTED_AXES;
-        is_feasible.then(|| self.permutation_from(&mut Vec::new()))?
+        let mut orders = self.permutations().into_iter();
+        let axes = orders.find(|axes| self.is_cured_by(self.actual.transposed(axes)))?;
+        Some(Cause::Permuted { axes })
     }
 
-    /// Tries every order of the axes that starts with `axes` and gives the expected shape.
-    fn permutation_from(&self, axes: &mut Vec<usize>) -> Option<Cause> {
-        let Some(&length) = self.expected.shape.get(axes.len()) else {
-            return self.try_permutation(axes);
-        };
-        for axis in 0..self.actual.shape.len() {
-            if self.actual.shape[axis] == length && !axes.contains(&axis) {
-                axes.push(axis);
-                let found = self.permutation_from(axes);
-                axes.pop();
-                // One axis of length one is as good as another.
-                if found.is_some() || length == 1 {
-                    return found;
-                }
-            }
+    /// Each other order of the actual tensor's axes that gives the expected shape.
+    pub(super) fn permutations(&self) -> Vec<Vec<i32>> {
+        let (from, to) = (&self.actual.shape, &self.expected.shape);
+        let long_axes = from.iter().filter(|&&length| length > 1).count();
+        if from.len() != to.len() || long_axes > MAX_PERMUTED_AXES {
+            return Vec::new();
         }
-        None
-    }
-
-    fn try_permutation(&self, axes: &[usize]) -> Option<Cause> {
-        let steps =
-            axes.iter().rev().map(|&axis| (self.actual.shape[axis], self.actual.stride(axis)));
-        let steps: Vec<_> = steps.filter(|&(length, _)| length > 1).collect();
-        let transposed = |mut position: usize| {
-            let mut source = 0;
-            for &(length, stride) in &steps {
-                source += position % length * stride;
-                position /= length;
-            }
-            self.actual.at(source)
-        };
-        let cause = || Cause::Permuted { axes: axes.iter().map(|&axis| axis as i32).collect() };
-        (!axes.is_sorted() && self.is_cured_by(transposed)).then(cause)
+        let mut orders = vec![Vec::new()];
+        for &length in to {
+            let extended = orders.iter().flat_map(|order: &Vec<i32>| {
+                let unused = (0..from.len() as i32)
+                    .filter(move |axis| from[*axis as usize] == length && !order.contains(axis));
+                // One axis of length one is as good as another.
+                let count = if length == 1 { 1 } else { usize::MAX };
+                unused.take(count).map(move |axis| [&order[..], &[axis]].concat())
+            });
+            orders = extended.collect();
+        }
+        orders.retain(|order| !order.is_sorted());
+        orders
     }
 
     /// Fits a factor, an offset, and then both, by least squares.
-    fn scaled(&self) -> Option<Cause> {
+    fn scaled(&self, max_left: f64) -> Option<Cause> {
         let [mut n, mut sum_a, mut sum_e, mut sum_ae, mut sum_ee] = [0.0; 5];
         for (a, e) in self.pairs().filter(|(a, e)| a.is_finite() && e.is_finite()) {
             [n, sum_a, sum_e] = [n + 1.0, sum_a + a, sum_e + e];
@@ -194,7 +215,7 @@ impl Suspect {
             let is_telling = n >= least_count && factor.is_normal() && offset.is_finite();
             let undone = |position| (self.actual.at(position) - offset) / factor;
             let error = is_telling.then(|| self.error_after(undone))??;
-            Some((error, Cause::Scaled { factor, offset }))
+            (error <= max_left).then_some((error, Cause::Scaled { factor, offset }))
         };
         let simple = [fit(sum_ae / sum_ee, 0.0, 3.0), fit(1.0, (sum_a - sum_e) / n, 3.0)];
         let best = simple.into_iter().flatten().min_by(|a, b| a.0.total_cmp(&b.0));

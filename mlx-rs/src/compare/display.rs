@@ -16,7 +16,12 @@ impl Display for Report {
         let [cosine, relative, largest] = ["cosine", "rel. L2", "max diff"];
         writeln!(f, "      {:width$}  {cosine:>11}  {relative:>9}  {largest:>9}", "tensor")?;
         for (tensor, name) in self.tensors().iter().zip(&names) {
-            write!(f, "{}  {name:width$}", if tensor.passed() { "ok  " } else { "FAIL" })?;
+            let outcome = match (tensor.passed(), tensor.is_suspect()) {
+                (false, _) => "FAIL",
+                (true, true) => "ok? ",
+                (true, false) => "ok  ",
+            };
+            write!(f, "{outcome}  {name:width$}")?;
             if let Some(m) = tensor.metrics() {
                 write!(
                     f,
@@ -26,9 +31,8 @@ impl Display for Report {
                     m.max_abs_diff()
                 )?;
             }
-            for note in tensor.problem().into_iter().chain(tensor.cause().map(ToString::to_string))
-            {
-                write!(f, "  {note}")?;
+            if let notes @ [_, ..] = &tensor.notes()[..] {
+                write!(f, "  {}", notes.join("; "))?;
             }
             writeln!(f)?;
         }
@@ -38,11 +42,26 @@ impl Display for Report {
             writeln!(f, "Not in the reference, so not checked: {}", Few(self.unchecked()))?;
         }
         let total = self.tensors().len();
-        let Some(first) = self.first_divergence() else {
-            return write!(f, "Passed: {total} of {total} tensors match.");
-        };
         let failed = self.tensors().iter().filter(|tensor| !tensor.passed()).count();
-        write!(f, "Failed: {failed} of {total} tensors differ. The first is {first}")
+        let divergence = self.first_divergence();
+        match divergence {
+            Some(first) => {
+                write!(f, "Failed: {failed} of {total} tensors differ. The first is {first}")?;
+            }
+            None => write!(f, "Passed: {total} of {total} tensors match.")?,
+        }
+        let suspects: Vec<_> = self.tensors().iter().filter(|t| t.is_suspect()).collect();
+        let Some(first) = suspects.first() else { return Ok(()) };
+        if divergence.is_none_or(|divergence| divergence.name() != first.name()) {
+            write!(f, "\n\nThe first suspect, with more error than rounding explains, is {first}")?;
+        }
+        if let [_, others @ ..] = &suspects[..]
+            && !others.is_empty()
+        {
+            let names: Vec<_> = others.iter().map(|tensor| tensor.name()).collect();
+            write!(f, "\n\nOther suspects: {}", Few(&names))?;
+        }
+        Ok(())
     }
 }
 
@@ -59,12 +78,19 @@ impl Display for Comparison {
         if let Some(problem) = self.problem() {
             line("problem", &problem)?;
         }
+        if let Some(layout) = self.layout() {
+            line("layout", layout)?;
+        }
         if let Some(m) = self.metrics() {
             line("needs", &self.tolerance())?;
             line(
                 "has",
                 &format_args!("cosine {:.8}, relative L2 {:.3e}", m.cosine(), m.relative_l2()),
             )?;
+            if self.is_suspect() {
+                let limit = self.rounding_limit();
+                line("suspect", &format_args!("rounding explains a relative L2 of {limit:.1e}"))?;
+            }
             let (euclidean, manhattan) = (m.euclidean(), m.manhattan());
             line(
                 "distance",
@@ -79,6 +105,9 @@ impl Display for Comparison {
                 )?;
             }
         }
-        self.cause().map_or(Ok(()), |cause| line("likely cause", cause))
+        if let Some(cause) = self.cause() {
+            line("likely cause", cause)?;
+        }
+        self.hint().map_or(Ok(()), |hint| line("hint", hint))
     }
 }

@@ -1,8 +1,9 @@
 //! Checking arrays against a reference, and finding the layer where a port goes wrong.
 //!
-//! A model marks its activations with [`tap`], [`record`] collects them, and [`compare`] or
-//! [`assert_close!`](crate::assert_close) checks them against a file in any format that
-//! [`io`](crate::io) reads.
+//! A model marks its activations with [`tapped`] or [`tap`]. [`check`] runs it against a reference in
+//! any format that [`io`](crate::io) reads, names the first layer that is wrong, and looks for the
+//! cause. [`record`] only collects the activations, and [`compare`] or
+//! [`assert_close!`](crate::assert_close) compares any two sets of tensors.
 //!
 //! ```
 //! use mlx_rs::Array;
@@ -28,28 +29,44 @@
 //! | Either is an integer or a boolean | every value equal | |
 //!
 //! A NaN or an infinity must be matched by the same on the other side.
+//!
+//! A small mistake, such as a norm's epsilon, passes these limits. It still makes the error jump, so
+//! the report names its tensor as a [suspect](Report::first_suspect), and
+//! [`strict`](CompareOptions::strict) makes that a failure.
 
 mod cause;
+mod check;
 mod diagnose;
 mod display;
+mod evidence;
+mod experiments;
+mod hint;
+mod inputs;
+mod judge;
+mod layout;
 mod map;
 mod metrics;
 mod options;
 mod report;
 mod rotary;
+mod rounding;
 mod side;
 mod taps;
+mod trials;
 
 pub use cause::Cause;
+pub use check::check;
+pub use hint::Hint;
+pub use layout::Layout;
 pub use map::DifferenceMap;
 pub use metrics::Metrics;
 pub use options::{CompareOptions, Tolerance};
 pub use report::{Comparison, Report};
 pub use side::Comparable;
-pub use taps::{Activations, record, tap, tap_scope};
+pub(crate) use taps::is_recording;
+pub use taps::{Activations, record, tap, tap_scope, tapped};
 
-use crate::error::Result;
-use crate::io::{Meter, TensorInfo};
+use crate::error::{Result, ensure};
 
 /// Compares each tensor of `expected` with the one of the same name in `actual`.
 ///
@@ -60,59 +77,23 @@ use crate::io::{Meter, TensorInfo};
 /// The report is in execution order where a side knows it: [`Activations`] do, and so does a file
 /// whose metadata has `order`, a JSON list of names. Otherwise it is in the order of `expected`.
 ///
-/// Files are streamed. Only a pair of tensors that has failed is held, to look for its [`Cause`].
+/// Files are streamed. Only a pair of tensors that has failed or is a suspect is held, with the
+/// activations just before it, to look for its [`Cause`].
 pub fn compare<'a>(
     actual: impl Comparable,
     expected: impl Comparable,
     options: impl Into<CompareOptions<'a>>,
 ) -> Result<Report> {
-    compare_sides(actual.side()?, expected.side()?, &options.into())
-}
-
-fn compare_sides(
-    actual: side::Side,
-    expected: side::Side,
-    options: &CompareOptions<'_>,
-) -> Result<Report> {
+    let (actual, expected, options) = (actual.side()?, expected.side()?, options.into());
     options.check()?;
-    let (pairs, unchecked) = side::pair_up(actual, expected, options)?;
-    let total = pairs.iter().map(|(_, expected)| expected.nbytes()).sum();
-    let mut meter = Meter::start(options.progress.clone(), total);
-    let comparisons = pairs.iter().map(|(actual, expected)| {
-        compare_pair(actual.as_ref(), expected, options)
-            .inspect(|_| meter.advance(expected.nbytes()))
-    });
-    let mut report = Report { tensors: comparisons.collect::<Result<_>>()?, unchecked };
-    for position in report.worst(options.difference_maps) {
-        if let (Some(actual), expected) = &pairs[position] {
-            let comparison = &mut report.tensors[position];
-            let largest = comparison.metrics.as_ref().map_or(0.0, Metrics::max_abs_diff);
-            comparison.map = Some(DifferenceMap::of(actual, expected, largest)?);
-        }
-    }
-    Ok(report)
-}
-
-fn compare_pair(
-    actual: Option<&TensorInfo>,
-    expected: &TensorInfo,
-    options: &CompareOptions<'_>,
-) -> Result<Comparison> {
-    let tolerance = options.tolerance(actual.unwrap_or(expected), expected);
-    let mut comparison = Comparison::new(actual, expected, tolerance);
-    let Some(actual) = actual else { return Ok(comparison) };
-    if actual.shape() == expected.shape() {
-        comparison.metrics = Some(Metrics::of(actual, expected)?);
-    }
-    if !comparison.passed() && options.diagnose {
-        comparison.cause = diagnose::diagnose(actual, expected, tolerance)?;
-    }
-    Ok(comparison)
+    ensure!(!options.isolate, "compare: isolating layers runs the port, so it needs `check`");
+    judge::judge(&side::pair_up(actual, expected, &options)?, &options, &|_| false)
 }
 
 /// Panics with the whole [`Report`] unless [`compare`] passes.
 ///
-/// It takes the same arguments, and borrows the first two. The options may be left out.
+/// It takes the same arguments, and borrows the first two. The options may be left out. For a port's
+/// activations, give it `CompareOptions::new().strict(true)`, so that a small mistake fails too.
 ///
 /// ```
 /// use mlx_rs::compare::CompareOptions;

@@ -7,14 +7,26 @@ use std::rc::Rc;
 use serde::Serialize;
 
 use super::Metrics;
+use crate::array::Array;
 use crate::dtype::Dtype;
 use crate::error::{Result, ensure};
 use crate::io::{Callback, Filter, Listener, Progress, Rename, TensorInfo};
 use crate::options::options;
+use crate::tree::{self, Tree};
 
 options! {
-    /// Options for [`compare`](super::compare) and [`assert_close!`](crate::assert_close).
+    /// Options for [`check`](super::check), [`compare`](super::compare) and
+    /// [`assert_close!`](crate::assert_close).
     pub struct CompareOptions<'a> {
+        /// Whether a [suspect](super::Comparison::is_suspect) fails although it is within the
+        /// limits. It is off by default, and catches small mistakes.
+        strict: bool = false,
+        /// Whether each [`tapped`](super::tapped) hands the port the reference's value, so that one
+        /// run shows every wrong layer. It is off by default, and needs [`check`](super::check).
+        isolate: bool = false,
+        /// Whether a tensor may have its axes in another order than the reference's, or another
+        /// shape, if its values then match. It is off by default, and suits channels-last ports.
+        accept_layouts: bool = false,
         /// The least cosine similarity that passes, in place of the default for the types.
         min_cosine: f64,
         /// The greatest relative L2 error that passes, in place of the default for the types.
@@ -23,7 +35,8 @@ options! {
         max_abs_diff: f64,
         /// Whether integers and booleans must be equal, as by default, or only as close as floats.
         exact_integers: bool = true,
-        /// Whether to look for the [`Cause`](super::Cause) of each failure, as by default.
+        /// Whether to look for the [`Cause`](super::Cause) of each failure and suspect, as by
+        /// default.
         diagnose: bool = true,
         /// How many tensors get a [`DifferenceMap`](super::DifferenceMap): the first that
         /// diverges, and then the worst. By default none do.
@@ -31,6 +44,7 @@ options! {
         filter(manual): Filter<'a>,
         rename(manual): Rename<'a>,
         progress(manual): Listener<'a>,
+        weights(manual): Vec<(String, Array)> = Vec::new(),
     }
 }
 
@@ -51,6 +65,17 @@ impl<'a> CompareOptions<'a> {
     pub fn progress(mut self, listener: impl FnMut(Progress) + 'a) -> Self {
         self.progress = Some(Callback(Rc::new(RefCell::new(listener))));
         self
+    }
+
+    /// The port's model, so that [`check`](super::check) can call a weight by its path.
+    pub fn weights(mut self, model: &(impl Tree + ?Sized)) -> Self {
+        self.weights = tree::flatten(model);
+        self
+    }
+
+    /// A name of the actual side as the expected side has it.
+    pub(super) fn renamed(&self, name: &str) -> String {
+        self.rename.as_ref().map_or_else(|| name.to_owned(), |Callback(rename)| rename(name))
     }
 
     pub(super) fn check(&self) -> Result<()> {
@@ -103,6 +128,11 @@ impl Tolerance {
     /// The greatest difference in one element that passes, if there is a limit.
     pub fn max_abs_diff(&self) -> Option<f64> {
         self.max_abs_diff
+    }
+
+    /// These limits, with the one on the relative error lowered to `error`.
+    pub(super) fn at_most(self, error: f64) -> Self {
+        Self { max_relative_l2: self.max_relative_l2.min(error), ..self }
     }
 
     pub(super) fn admits(&self, metrics: &Metrics) -> bool {

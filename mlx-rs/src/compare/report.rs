@@ -3,7 +3,8 @@
 use serde::{Serialize, Serializer};
 use serde_json::json;
 
-use super::{Cause, DifferenceMap, Metrics, Tolerance};
+use super::rounding::Judgement;
+use super::{Cause, DifferenceMap, Hint, Layout, Metrics, Tolerance};
 use crate::io::TensorInfo;
 
 /// How each expected tensor fared, in execution order.
@@ -27,6 +28,14 @@ impl Report {
         self.tensors.iter().find(|tensor| !tensor.passed())
     }
 
+    /// The first tensor whose error is more than rounding explains, whether or not it failed.
+    ///
+    /// This is where to look for a mistake. A small one passes at first, and fails layers later if
+    /// at all.
+    pub fn first_suspect(&self) -> Option<&Comparison> {
+        self.tensors.iter().find(|tensor| tensor.is_suspect())
+    }
+
     /// Every tensor.
     pub fn tensors(&self) -> &[Comparison] {
         &self.tensors
@@ -42,7 +51,8 @@ impl Report {
         &self.unchecked
     }
 
-    /// The positions of up to `count` tensors that differ: the first failure, then the worst.
+    /// The positions of up to `count` tensors that differ: the first failure, the first suspect,
+    /// and then the worst.
     pub(super) fn worst(&self, count: usize) -> Vec<usize> {
         let mut differing: Vec<_> = (self.tensors.iter().enumerate())
             .filter_map(|(position, tensor)| {
@@ -53,8 +63,12 @@ impl Report {
             .collect();
         let first = differing.iter().position(|&(_, passed, _)| !passed);
         let first = first.map(|index| differing.remove(index));
+        let suspect = self.tensors.iter().position(Comparison::is_suspect);
+        let suspect = differing.iter().position(|&(position, ..)| Some(position) == suspect);
+        let suspect = suspect.map(|index| differing.remove(index));
         differing.sort_by(|a, b| a.1.cmp(&b.1).then(b.2.total_cmp(&a.2)));
-        first.into_iter().chain(differing).take(count).map(|(position, ..)| position).collect()
+        let ranked = first.into_iter().chain(suspect).chain(differing);
+        ranked.take(count).map(|(position, ..)| position).collect()
     }
 }
 
@@ -66,7 +80,11 @@ pub struct Comparison {
     expected: (String, Vec<i32>),
     tolerance: Tolerance,
     pub(super) metrics: Option<Metrics>,
+    pub(super) layout: Option<Layout>,
+    pub(super) judgement: Judgement,
+    pub(super) is_strict: bool,
     pub(super) cause: Option<Cause>,
+    pub(super) hint: Option<Hint>,
     pub(super) map: Option<DifferenceMap>,
 }
 
@@ -84,7 +102,11 @@ impl Comparison {
             expected: header(expected),
             tolerance,
             metrics: None,
+            layout: None,
+            judgement: Judgement::default(),
+            is_strict: false,
             cause: None,
+            hint: None,
             map: None,
         }
     }
@@ -94,9 +116,33 @@ impl Comparison {
         &self.name
     }
 
-    /// Whether the actual tensor exists, has the expected shape and is within the tolerance.
+    /// Whether the actual tensor exists, has the expected shape and is within the tolerance. In a
+    /// [strict](super::CompareOptions::strict) comparison it must not be a suspect either.
     pub fn passed(&self) -> bool {
+        self.is_within_tolerance() && !(self.is_strict && self.is_suspect())
+    }
+
+    pub(super) fn is_within_tolerance(&self) -> bool {
         self.metrics.as_ref().is_some_and(|metrics| self.tolerance.admits(metrics))
+    }
+
+    /// Whether the error is above the [`rounding_limit`](Self::rounding_limit), so that something
+    /// went wrong here and not earlier. A tensor of the wrong shape is a suspect, and a missing one
+    /// is not.
+    pub fn is_suspect(&self) -> bool {
+        self.judgement.is_suspect
+    }
+
+    /// The greatest relative L2 error that the tensor's types and the errors before it explain.
+    pub fn rounding_limit(&self) -> f64 {
+        self.judgement.limit
+    }
+
+    /// How the actual tensor is arranged, if that
+    /// [was accepted](super::CompareOptions::accept_layouts) as another layout of the expected one.
+    /// An index in the [`metrics`](Self::metrics) is then one into the actual tensor.
+    pub fn layout(&self) -> Option<&Layout> {
+        self.layout.as_ref()
     }
 
     /// The distances, or `None` if the actual tensor is missing or has another shape.
@@ -109,9 +155,26 @@ impl Comparison {
         self.tolerance
     }
 
-    /// The mistake that explains a failure, if one of the usual ones does.
+    /// The mistake that explains a failure or a suspect, if one of the usual ones was confirmed.
     pub fn cause(&self) -> Option<&Cause> {
         self.cause.as_ref()
+    }
+
+    /// A guess at the mistake in a suspect that has no confirmed [`cause`](Self::cause).
+    pub fn hint(&self) -> Option<&Hint> {
+        self.hint.as_ref().filter(|_| self.cause.is_none())
+    }
+
+    /// All that there is to say besides the distances, as the tables of a report show it.
+    pub fn notes(&self) -> Vec<String> {
+        let notes = [
+            self.problem(),
+            self.layout().map(ToString::to_string),
+            self.is_suspect().then(|| "suspect".to_owned()),
+            self.cause().map(ToString::to_string),
+            self.hint().map(|hint| format!("hint: {hint}")),
+        ];
+        notes.into_iter().flatten().collect()
     }
 
     /// The picture that [`difference_maps`](super::CompareOptions::difference_maps) asks for.
@@ -160,6 +223,7 @@ impl Serialize for Report {
         json!({
             "passed": self.passed(),
             "first_divergence": self.first_divergence().map(Comparison::name),
+            "first_suspect": self.first_suspect().map(Comparison::name),
             "tensors": self.tensors,
             "unchecked": self.unchecked,
         })
@@ -189,6 +253,10 @@ impl Serialize for Comparison {
             "tolerance": self.tolerance,
             "problem": self.problem(),
             "cause": self.cause().map(|c| json!({ "kind": c.kind(), "message": c.to_string() })),
+            "hint": self.hint().map(|h| json!({ "kind": h.kind(), "message": h.to_string() })),
+            "suspect": self.is_suspect(),
+            "rounding_limit": self.rounding_limit(),
+            "layout": self.layout().map(ToString::to_string),
         })
         .serialize(serializer)
     }

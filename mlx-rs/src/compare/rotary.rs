@@ -1,11 +1,14 @@
-//! The two ways to pair a head's elements for rotary position embeddings.
+//! The mistakes in rotary position embeddings that two tensors show by themselves.
 
 use super::Cause;
-use super::diagnose::Suspect;
+use super::diagnose::Mismatch;
 
 const LONGEST_HEAD: usize = 512;
 /// The frequency bases of well-known models.
-const BASES: [f64; 9] = [1e4, 1e5, 5e5, 1e6, 5e6, 1e7, 5e4, 1.5e5, 100.0];
+pub(super) const BASES: [f64; 9] = [1e4, 1e5, 5e5, 1e6, 5e6, 1e7, 5e4, 1.5e5, 100.0];
+
+/// How far off a first position usually is.
+pub(super) const SHIFTS: [i32; 4] = [1, -1, 2, -2];
 
 #[derive(Clone, Copy)]
 struct Head {
@@ -46,16 +49,16 @@ impl Head {
 }
 
 /// Tries reordering each head, along the last axis as in activations and the first as in weights.
-pub(super) fn layout(suspect: &Suspect) -> Option<Cause> {
-    let shape = &suspect.actual.shape;
+pub(super) fn layout(mismatch: &Mismatch) -> Option<Cause> {
+    let shape = &mismatch.actual.shape;
     let last = shape.len().checked_sub(1)?;
     [last, 0].into_iter().take(shape.len()).find_map(|axis| {
-        let stride = suspect.actual.stride(axis);
+        let stride = mismatch.actual.stride(axis);
         let head = Head::candidates(shape[axis]).find(|head| {
-            suspect.is_cured_by(|position| {
+            mismatch.is_cured_by(|position| {
                 let index = position / stride % head.length;
                 let (pair, member) = head.opposite().split(index);
-                suspect.actual.at(position - index * stride + head.join(pair, member) * stride)
+                mismatch.actual.at(position - index * stride + head.join(pair, member) * stride)
             })
         })?;
         Some(Cause::RotaryLayout {
@@ -67,17 +70,17 @@ pub(super) fn layout(suspect: &Suspect) -> Option<Cause> {
 }
 
 /// Tries undoing RoPE with one pairing and doing it again with the other.
-pub(super) fn pairing(suspect: &Suspect) -> Option<Cause> {
-    let (&width, outer) = suspect.actual.shape.split_last()?;
+pub(super) fn pairing(mismatch: &Mismatch) -> Option<Cause> {
+    let (&width, outer) = mismatch.actual.shape.split_last()?;
     let mut axes = (0..outer.len()).rev().filter(|&axis| outer[axis] > 1).take(3);
     axes.find_map(|axis| {
-        let stride = suspect.actual.stride(axis);
+        let stride = mismatch.actual.stride(axis);
         let mut guesses = Head::candidates(width).flat_map(|head| BASES.map(|base| (head, base)));
         let (head, base) = guesses.find(|&(head, base)| {
-            suspect.is_cured_by(|position| {
+            mismatch.is_cured_by(|position| {
                 let (index, time) =
                     (position % head.length, (position / stride % outer[axis]) as f64);
-                let output = |other| suspect.actual.at(position - index + other);
+                let output = |other| mismatch.actual.at(position - index + other);
                 let input = |other| head.rotated(output, other, -time, base);
                 head.opposite().rotated(input, index, time, base)
             })
@@ -88,5 +91,21 @@ pub(super) fn pairing(suspect: &Suspect) -> Option<Cause> {
             base,
             actual_is_interleaved: head.is_interleaved,
         })
+    })
+}
+
+/// Tries turning every head on by a position or two.
+pub(super) fn offset(mismatch: &Mismatch) -> Option<Cause> {
+    let mut guesses = Head::candidates(*mismatch.actual.shape.last()?)
+        .flat_map(|head| BASES.map(|base| (head, base)));
+    guesses.find_map(|(head, base)| {
+        let shift = SHIFTS.into_iter().find(|&shift| {
+            mismatch.is_cured_by(|position| {
+                let index = position % head.length;
+                let output = |other| mismatch.actual.at(position - index + other);
+                head.rotated(output, index, shift.into(), base)
+            })
+        })?;
+        Some(Cause::PositionOffset { shift })
     })
 }

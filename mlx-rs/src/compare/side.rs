@@ -25,6 +25,7 @@ mod sealed {
         fn side(&self) -> crate::Result<Side>;
     }
 
+    #[derive(Clone)]
     pub struct Side {
         pub(super) tensors: Vec<crate::io::TensorInfo>,
         /// The names in execution order, or none if that is not known.
@@ -34,7 +35,7 @@ mod sealed {
     }
 }
 
-use sealed::HasSide;
+pub(super) use sealed::HasSide;
 pub(super) use sealed::Side;
 
 macro_rules! comparable {
@@ -102,12 +103,20 @@ impl Side {
 /// An expected tensor, after the actual one if there is one.
 type Pair = (Option<TensorInfo>, TensorInfo);
 
-/// The pairs in the order of the report, and the names that only `actual` has.
+pub(super) struct Pairing {
+    /// In the order of the report.
+    pub pairs: Vec<Pair>,
+    /// The names that only `actual` has.
+    pub unchecked: Vec<String>,
+    /// Whether a side knew the order of execution, which makes these activations and not weights.
+    pub is_ordered: bool,
+}
+
 pub(super) fn pair_up(
     mut actual: Side,
     mut expected: Side,
     options: &CompareOptions<'_>,
-) -> Result<(Vec<Pair>, Vec<String>)> {
+) -> Result<Pairing> {
     if let Some(Callback(rename)) = &options.rename {
         let names = actual.tensors.iter_mut().map(|tensor| &mut tensor.name);
         names.chain(&mut actual.order).for_each(|name| *name = rename(name));
@@ -136,6 +145,7 @@ pub(super) fn pair_up(
 
     // What the order leaves out, such as the input, comes last.
     let order = if expected.order.is_empty() { &actual.order } else { &expected.order };
+    let is_ordered = !order.is_empty();
     let ranks: HashMap<_, _> = order.iter().map(String::as_str).zip(0..).collect();
     expected.tensors.sort_by_cached_key(|tensor| *ranks.get(tensor.name()).unwrap_or(&usize::MAX));
 
@@ -143,5 +153,5 @@ pub(super) fn pair_up(
     let pair = |wanted: TensorInfo| (by_name.remove(wanted.name()).cloned(), wanted);
     let pairs = expected.tensors.into_iter().map(pair).collect();
     let unchecked = actual.tensors.iter().map(TensorInfo::name).filter(|n| by_name.contains_key(n));
-    Ok((pairs, unchecked.map(String::from).collect()))
+    Ok(Pairing { pairs, unchecked: unchecked.map(String::from).collect(), is_ordered })
 }

@@ -4,20 +4,37 @@ use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::fmt::Display;
 use std::path::Path;
+use std::rc::Rc;
 
 use super::side::ORDER_KEY;
 use crate::array::Array;
 use crate::error::Result;
 use crate::io::{self, Metadata, SaveOptions, TensorInfo};
+use crate::probe;
 
 thread_local! {
     static LISTENING: Cell<bool> = const { Cell::new(false) };
     static RECORDING: RefCell<Recording> = RefCell::default();
 }
 
+/// What [`tapped`] returns in place of its array, by the tap's full name.
+pub(super) type Substitutes = Rc<HashMap<String, Array>>;
+
+/// What is known of one tap besides its array.
+#[derive(Clone, Copy)]
+pub(super) struct Mark {
+    /// Whether it was [`tapped`], and so can take a substitute.
+    pub returns_array: bool,
+    /// How many settings had been [probed](probe) before it.
+    pub settings_before: usize,
+}
+
 #[derive(Default)]
 struct Recording {
     activations: Activations,
+    /// One for each activation.
+    marks: Vec<Mark>,
+    substitutes: Substitutes,
     /// The names of the enclosing scopes, each followed by a dot.
     prefix: String,
 }
@@ -46,15 +63,32 @@ struct Recording {
 #[inline]
 pub fn tap(name: impl Display, array: &Array) {
     if LISTENING.get() {
-        keep(name.to_string(), array.clone());
+        keep(name.to_string(), array.clone(), false);
     }
 }
 
+/// [`tap`], returning the array for the model to go on with.
+///
+/// When [`check`](super::check) [isolates](super::CompareOptions::isolate) the layers, it returns
+/// the reference's value instead, so that the next layer starts from a right input.
+#[inline]
+#[must_use = "the model should go on with the returned array; `tap` only records"]
+pub fn tapped(name: impl Display, array: Array) -> Array {
+    if LISTENING.get() { keep(name.to_string(), array, true) } else { array }
+}
+
 #[cold]
-fn keep(name: String, array: Array) {
-    RECORDING.with_borrow_mut(|Recording { activations, prefix }| {
-        activations.push(format!("{prefix}{name}"), array);
-    });
+fn keep(name: String, array: Array, returns_array: bool) -> Array {
+    RECORDING.with_borrow_mut(|Recording { activations, marks, substitutes, prefix }| {
+        activations.push(format!("{prefix}{name}"), array.clone());
+        marks.push(Mark { returns_array, settings_before: probe::count() });
+        let substitute = activations.arrays.last().and_then(|(name, _)| substitutes.get(name));
+        substitute.filter(|value| value.shape() == array.shape()).cloned().unwrap_or(array)
+    })
+}
+
+pub(crate) fn is_recording() -> bool {
+    LISTENING.get()
 }
 
 /// Runs `body` with `name` and a dot before the name of each [`tap`] in it, so that a layer need
@@ -79,10 +113,18 @@ pub fn tap_scope<R>(name: impl Display, body: impl FnOnce() -> R) -> R {
     body()
 }
 
-/// Runs `body`, and returns its result with every array that it gave to [`tap`] on this thread.
+/// Runs `body`, and returns its result with every array that it gave to [`tap`] or [`tapped`] on
+/// this thread.
 ///
 /// Record a model that is not compiled: the arrays inside a compiled function have no values.
 pub fn record<R>(body: impl FnOnce() -> Result<R>) -> Result<(R, Activations)> {
+    record_with(Substitutes::default(), body).map(|(result, activations, _)| (result, activations))
+}
+
+pub(super) fn record_with<R>(
+    substitutes: Substitutes,
+    body: impl FnOnce() -> Result<R>,
+) -> Result<(R, Activations, Vec<Mark>)> {
     struct Restore(bool, Recording);
 
     impl Drop for Restore {
@@ -92,8 +134,11 @@ pub fn record<R>(body: impl FnOnce() -> Result<R>) -> Result<(R, Activations)> {
         }
     }
 
-    let _restore = Restore(LISTENING.replace(true), RECORDING.take());
-    Ok((body()?, RECORDING.take().activations))
+    let recording = Recording { substitutes, ..Recording::default() };
+    let _restore = Restore(LISTENING.replace(true), RECORDING.replace(recording));
+    let result = body()?;
+    let Recording { activations, marks, .. } = RECORDING.take();
+    Ok((result, activations, marks))
 }
 
 /// Named arrays in the order in which they were computed.

@@ -5,6 +5,7 @@ use crate::dtype::Dtype;
 use crate::error::{Result, ensure, invalid};
 use crate::ffi;
 use crate::options::options;
+use crate::probe::{self, Knob, Masking};
 
 /// Which keys each query may attend to.
 #[derive(Clone, Copy, Debug, Default)]
@@ -82,7 +83,7 @@ pub fn scaled_dot_product_attention<'a>(
         let [q, k, v] = [q, k, v].map(Array::summary);
         invalid!("{NAME} of {q}, {k}, {v}: {why}")
     };
-    let (&[_, _, _, _], &[_, key_heads, keys, _], &[_, _, values, _]) =
+    let (&[_, _, queries, head_dim], &[_, key_heads, keys, _], &[_, _, values, _]) =
         (q.shape(), k.shape(), v.shape())
     else {
         return Err(unfit("each must be [batch, heads, positions, features]"));
@@ -102,6 +103,18 @@ pub fn scaled_dot_product_attention<'a>(
             ensure!(is_clear, "{NAME}: the mask {} must be bool or float", mask.summary());
             ("array", Some(mask))
         }
+    };
+    let scale = probe::number(Knob::AttentionScale { head_dim }, scale);
+    let tried = probe::mask(|| Masking {
+        array: mask.cloned(),
+        is_causal: mode == "causal",
+        queries,
+        keys,
+    });
+    let (mode, mask) = match &tried {
+        None => (mode, mask),
+        Some(Masking { array: None, .. }) => ("", None),
+        Some(Masking { array, .. }) => ("array", array.as_ref()),
     };
     let attended =
         ffi::fast::scaled_dot_product_attention(q, k, v, scale, mode, mask, sinks, force_fused)?;

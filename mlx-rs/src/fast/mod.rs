@@ -29,13 +29,15 @@ use crate::array::Array;
 use crate::error::{Result, ensure};
 use crate::ops::keepdims;
 use crate::ops::support::{clamp_positions, runs_on_cpu, widen_on_cpu};
+use crate::probe::{self, Knob};
 use crate::{Dtype, backend, ffi};
 
 /// Divides the last axis by its root mean square, then multiplies by `weight` if there is one.
 ///
 /// `eps` is added to the mean square, which is taken in `f32`.
 pub fn rms_norm<'a>(x: &Array, weight: impl Into<Option<&'a Array>>, eps: f32) -> Result<Array> {
-    ffi::fast::rms_norm(x, weight.into(), eps)
+    let weight = weight.into().map(probe::weight);
+    ffi::fast::rms_norm(x, weight.as_deref(), probe::number(Knob::Epsilon, eps))
 }
 
 /// Gives the last axis a mean of zero and a variance of one, then applies `weight` and `bias`.
@@ -47,7 +49,8 @@ pub fn layer_norm<'a>(
     bias: impl Into<Option<&'a Array>>,
     eps: f32,
 ) -> Result<Array> {
-    let (weight, bias) = (weight.into(), bias.into());
+    let (weight, eps) = (weight.into().map(probe::weight), probe::number(Knob::Epsilon, eps));
+    let (weight, bias) = (weight.as_deref(), bias.into());
     let fused = ffi::fast::layer_norm(x, weight, bias, eps)?;
     // CUDA's gradient kernel misreads the end of a row that is not a multiple of 16 bytes.
     let is_ragged = !(x.dim(-1)? as usize * fused.dtype().size()).is_multiple_of(16);

@@ -4,6 +4,7 @@ use crate::array::Array;
 use crate::error::{Result, invalid};
 use crate::ffi;
 use crate::options::options;
+use crate::probe::{self, Knob};
 
 /// The position of the first token: an `i32`, a `usize`, or an integer array that holds either one
 /// position or one for each sequence of the batch.
@@ -61,7 +62,8 @@ pub fn rope<'a>(
     options: impl Into<RopeOptions<'a>>,
 ) -> Result<Array> {
     let RopeOptions { base, freqs, traditional, scale } = options.into();
-    let base = freqs.is_none().then_some(base);
+    let base = freqs.is_none().then(|| probe::number(Knob::RopeBase, base));
+    let traditional = probe::rope_is_traditional(traditional);
     let first = match offset.into().0 {
         Position::Number(first) => first,
         Position::Count(first) => i32::try_from(first)
@@ -70,5 +72,5 @@ pub fn rope<'a>(
             return ffi::fast::rope_dynamic(x, dims, traditional, base, scale, firsts, freqs);
         }
     };
-    ffi::fast::rope(x, dims, traditional, base, scale, first, freqs)
+    ffi::fast::rope(x, dims, traditional, base, scale, probe::rope_offset(first), freqs)
 }

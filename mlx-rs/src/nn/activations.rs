@@ -1,26 +1,25 @@
 //! Activations and gated units. Each keeps the dtype of a floating-point input.
 
-use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
-
 use super::module::modules;
 use super::support::{check_sizes, float_dtype, widen};
 use crate::error::Result;
+use crate::ops::curve::Curve;
 use crate::ops::{self, keepdims, select};
 use crate::{Array, Dtype, Tree};
 
 /// `max(x, 0)`
 pub fn relu(x: &Array) -> Result<Array> {
-    x.maximum(0)
+    Curve::Relu.probed(x)
 }
 
 /// `max(x, 0)²`
 pub fn relu2(x: &Array) -> Result<Array> {
-    relu(x)?.square()
+    Curve::Relu2.probed(x)
 }
 
 /// `x` clipped to between 0 and 6.
 pub fn relu6(x: &Array) -> Result<Array> {
-    x.clip(0, 6)
+    Curve::Relu6.probed(x)
 }
 
 /// `x` where it is positive, and `negative_slope · x` elsewhere. The usual slope is 0.01.
@@ -57,29 +56,24 @@ fn saturating_below_zero(x: &Array, curve: impl FnOnce(Array) -> Result<Array>) 
 /// `x · sigmoid(x)`
 #[doc(alias = "swish")]
 pub fn silu(x: &Array) -> Result<Array> {
-    x * x.sigmoid()
+    Curve::Silu.probed(x)
 }
 
 /// `x · Φ(x)`, where `Φ` is the normal distribution function.
 pub fn gelu(x: &Array) -> Result<Array> {
-    // With `x` as a bare factor, a gradient has one array fewer to keep.
-    x * (((x * FRAC_1_SQRT_2)?.erf()? * 0.5)? + 0.5)
+    Curve::Gelu.probed(x)
 }
 
 /// [`gelu`] approximated with `tanh`, to within 0.0005.
 #[doc(alias = "gelu_tanh", alias = "gelu_new")]
 pub fn gelu_approx(x: &Array) -> Result<Array> {
-    let slope = FRAC_2_PI.sqrt();
-    // The tanh is 1 long before this, and a square that overflowed would make the gradient NaN.
-    let square = x.square()?.minimum(100)?;
-    let inner = (x * ((square * (0.044715 * slope))? + slope))?;
-    x * ((inner.tanh()? * 0.5)? + 0.5)
+    Curve::GeluApprox.probed(x)
 }
 
 /// [`gelu`] approximated as `x · sigmoid(1.702 x)`, to within 0.021.
 #[doc(alias = "quick_gelu")]
 pub fn gelu_fast_approx(x: &Array) -> Result<Array> {
-    x * (x * 1.702)?.sigmoid()
+    Curve::GeluFastApprox.probed(x)
 }
 
 /// `log(1 + eˣ)`
@@ -99,12 +93,12 @@ pub fn log_sigmoid(x: &Array) -> Result<Array> {
 
 /// `x · tanh(softplus(x))`
 pub fn mish(x: &Array) -> Result<Array> {
-    x * softplus(x)?.tanh()
+    Curve::Mish.probed(x)
 }
 
 /// `x · relu6(x + 3) / 6`
 pub fn hardswish(x: &Array) -> Result<Array> {
-    x * (relu6(&(x + 3)?)? / 6.0)
+    Curve::Hardswish.probed(x)
 }
 
 /// `x` clipped to between `min` and `max`, which are usually -1 and 1.

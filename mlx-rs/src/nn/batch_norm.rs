@@ -9,6 +9,7 @@ use super::norm::{Affine, check_settings};
 use super::support::{check_features, float_dtype, widen};
 use crate::error::{Result, ensure, invalid};
 use crate::options::options;
+use crate::probe::{self, Knob};
 use crate::transforms::leaks;
 use crate::tree::{Visitor, VisitorMut};
 use crate::{Array, Dtype, Tree, ops};
@@ -68,7 +69,8 @@ impl BatchNorm {
             (Some(running), Mode::Eval) => running.snapshot(),
             _ => self.measure(&wide)?,
         };
-        let normalized = ((wide - mean)? * (widen(&variance)? + self.eps)?.rsqrt())?;
+        let eps = probe::number(Knob::Epsilon, self.eps);
+        let normalized = ((wide - mean)? * (widen(&variance)? + eps)?.rsqrt())?;
         self.affine.apply(normalized)?.astype(float_dtype(x))
     }
 
@@ -78,6 +80,7 @@ impl BatchNorm {
         let axes: Vec<_> = (0..x.ndim() as i32 - 1).collect();
         let batch = Statistics { mean: x.mean(&axes[..])?, variance: x.var(&axes[..], ())? };
         if let Some(running) = &self.running {
+            probe::training("BatchNorm");
             let blend = |old: &Array, new: &Array, correction: f64| {
                 let kept = (widen(old)? * (1.0 - self.momentum))?;
                 (kept + new.stop_gradient()? * (self.momentum * correction))?.astype(old.dtype())

@@ -4,7 +4,7 @@ use super::module::modules;
 use super::support::{add_bias, check_sizes, initial, product, spatial_options};
 use crate::error::{Result, ensure, invalid};
 use crate::ops::{self, PerAxis};
-use crate::{Array, Dtype, Tree};
+use crate::{Array, Dtype, Tree, probe};
 
 spatial_options! {
     /// Options of [`Conv`].
@@ -89,8 +89,9 @@ macro_rules! convolution {
             pub fn forward(&self, x: &Array) -> Result<Array> {
                 let options = ops::$options::new()$(.$setting(self.options.$setting.clone()))+;
                 let options = options.groups(self.options.groups);
+                let weight = probe::weight(self.weight());
                 let y = match N {
-                    $($axes => ops::$function(x, self.weight(), options)?,)+
+                    $($axes => ops::$function(x, &weight, options)?,)+
                     _ => return Err(invalid!("a convolution has 1 to 3 spatial axes, not {N}")),
                 };
                 add_bias(y, self.bias())

@@ -3,7 +3,7 @@
 use super::Mode;
 use super::module::modules;
 use crate::error::{Result, ensure};
-use crate::{Array, Tree, ops, random};
+use crate::{Array, Tree, ops, probe, random};
 
 /// While training, zeroes values at random and scales up the rest to keep the mean.
 #[derive(Clone, Debug, Tree)]
@@ -41,6 +41,7 @@ impl Dropout {
         if self.mode == Mode::Eval || self.probability == 0.0 {
             return Ok(x.clone());
         }
+        probe::training("Dropout");
         let mut shape = x.shape().to_vec();
         shape.iter_mut().rev().skip(1).take(axes).for_each(|length| *length = 1);
         let keep = 1.0 - self.probability;

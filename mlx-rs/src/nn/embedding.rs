@@ -6,7 +6,7 @@ use super::module::modules;
 use super::support::check_sizes;
 use crate::error::Result;
 use crate::random::{self, NormalOptions};
-use crate::{Array, Tree};
+use crate::{Array, Tree, compare, ffi, ops, probe};
 
 /// A table of vectors, with the parameter `weight` of `[count, dims]`.
 ///
@@ -40,10 +40,38 @@ impl Embedding {
 
     /// Maps integers `[...]` to their rows, `[..., dims]`.
     ///
-    /// As with any array of indices, one that is out of range is clamped.
-    /// [`check_indices`](crate::ops::check_indices) refuses it instead.
+    /// As with any array of indices, one that is out of range is clamped, because its value is not
+    /// known yet. Inside [`record`](crate::compare::record) it is an error, as it is for
+    /// [`forward_checked`](Self::forward_checked).
     pub fn forward(&self, ids: &Array) -> Result<Array> {
-        self.0.adapt_rows(ids, self.weight().rows(ids)?)
+        if compare::is_recording() && !ffi::tracing::is_tracing() {
+            return self.forward_checked(ids);
+        }
+        self.look_up(ids)
+    }
+
+    /// [`forward`](Self::forward), but an index that is out of range is an error.
+    ///
+    /// It evaluates `ids`, so they cannot be the input of a compiled function.
+    ///
+    /// ```
+    /// use mlx_rs::{Array, nn};
+    ///
+    /// let positions = nn::Embedding::new(1024, 8)?;
+    /// let error = positions.forward_checked(&Array::from_slice(&[5, 1030], 2)?).unwrap_err();
+    /// assert!(error.to_string().starts_with("Embedding of 1024 rows: index 1030 is out of range"));
+    /// # Ok::<(), mlx_rs::Error>(())
+    /// ```
+    pub fn forward_checked(&self, ids: &Array) -> Result<Array> {
+        let count = self.weight().shape().first().copied().unwrap_or(0);
+        ops::check_indices(ids, count)
+            .map_err(|error| error.context(format_args!("Embedding of {count} rows")))?;
+        self.look_up(ids)
+    }
+
+    fn look_up(&self, ids: &Array) -> Result<Array> {
+        let ids = probe::rows(ids);
+        self.0.adapt_rows(&ids, self.weight().rows(&ids)?)
     }
 
     /// Maps `[..., dims]` to a score for each row, `[..., count]`: the head of a model whose input

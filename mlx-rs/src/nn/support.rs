@@ -1,7 +1,8 @@
 //! Checks and steps that several layers share.
 
 use crate::error::{Result, ensure};
-use crate::{Array, Dtype, ops, random};
+use crate::ops::support::channels_last_advice;
+use crate::{Array, Dtype, ffi, probe, random};
 
 /// `x` as `float32` if it has half precision, for sums that would lose too much there.
 pub(crate) fn widen(x: &Array) -> Result<Array> {
@@ -22,7 +23,12 @@ pub(super) fn check_sizes(layer: &str, sizes: &[i32]) -> Result<()> {
 /// Keeps broadcasting from hiding an input of the wrong width.
 pub(super) fn check_features(layer: &str, x: &Array, features: i32) -> Result<()> {
     let fits = x.shape().last() == Some(&features);
-    ensure!(fits, "{layer}: the last axis of {} must have length {features}", x.summary());
+    ensure!(
+        fits,
+        "{layer}: the last axis of {} must have length {features}{}",
+        x.summary(),
+        channels_last_advice(x, features.into())
+    );
     Ok(())
 }
 
@@ -45,8 +51,12 @@ pub(super) fn initial(shape: &[i32], fan_in: impl Into<f64>) -> Result<Array> {
 
 /// `x` times the transpose of `weight`, plus `bias`.
 pub(super) fn affine(x: &Array, weight: &Array, bias: Option<&Array>) -> Result<Array> {
-    let weight = weight.t()?;
-    bias.map_or_else(|| x.matmul(&weight), |bias| ops::addmm(bias, x, &weight, ()))
+    // The public products would probe the weight again, in its transposed form.
+    let weight = probe::weight(weight).swapaxes(-1, -2)?;
+    match bias {
+        Some(bias) => ffi::ops::addmm(bias, x, &weight, 1.0, 1.0),
+        None => ffi::ops::matmul(x, &weight),
+    }
 }
 
 pub(super) fn add_bias(x: Array, bias: Option<&Array>) -> Result<Array> {
@@ -61,7 +71,7 @@ pub(super) fn join(layer: &str, name: &str) -> String {
     if layer.is_empty() { name.to_owned() } else { format!("{layer}.{name}") }
 }
 
-/// Defines options whose settings before the semicolon are each a [`PerAxis`](ops::PerAxis).
+/// Defines options whose settings before the semicolon are each a [`PerAxis`](crate::ops::PerAxis).
 macro_rules! spatial_options {
     ($(#[$meta:meta])* $name:ident {
         $($(#[$doc:meta])* $field:ident $(= $default:literal)?),+; $($other:tt)*

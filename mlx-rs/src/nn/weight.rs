@@ -1,5 +1,6 @@
 //! A layer's matrix, dense or quantized.
 
+use super::support::affine;
 use crate::error::Result;
 use crate::ops::{self, Quantization, QuantizationMode};
 use crate::{Array, Dtype, Tree};
@@ -60,7 +61,7 @@ impl Weight {
     /// `x` times the transpose of the matrix.
     pub fn project(&self, x: &Array) -> Result<Array> {
         match self {
-            Self::Dense(array) => x.matmul(&array.swapaxes(-1, -2)?),
+            Self::Dense(array) => affine(x, array, None),
             Self::Quantized(QuantizedWeight { packed, scales, biases, quantization }) => {
                 ops::quantized_matmul(x, packed, scales, biases.as_ref(), *quantization)
             }

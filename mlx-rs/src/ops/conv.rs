@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use smallvec::smallvec;
 
 use super::promote::promote;
+use super::support::channels_last_advice;
 use crate::array::{Array, Dims};
 use crate::dtype::Dtype;
 use crate::error::{Result, ensure, invalid};
@@ -234,6 +235,17 @@ fn general(
     ensure!(groups > 0, "there must be at least one group, not {groups}");
     let is_hollow = weight.size() == 0 || input.shape()[1..].contains(&0);
     ensure!(!is_hollow, "only the batch axis may be empty");
+    let (found, channels) = (input.dim(-1)?, i64::from(weight.dim(-1)?) * i64::from(groups));
+    ensure!(
+        i64::from(found) == channels,
+        "the weight takes {channels} channels, and the input's last axis has {found}{}",
+        match channels_last_advice(input, channels) {
+            "" if i64::from(weight.dim(1)?) * i64::from(groups) == i64::from(found) => {
+                "; if the weight is in PyTorch's layout, try `weight.moveaxis(1, -1)`"
+            }
+            advice => advice,
+        }
+    );
 
     let mut stride = options.stride.expand_from(1, "stride", axes)?;
     let mut kernel_step = options.kernel_dilation.expand_from(1, "dilation", axes)?;

@@ -3,8 +3,8 @@
 use super::axes::distinct_axes;
 use crate::array::{Array, IntoShape};
 use crate::error::{Result, ensure};
-use crate::ffi;
 use crate::options::options;
+use crate::{ffi, probe};
 
 options! {
     /// The factors in [`addmm`].
@@ -19,7 +19,7 @@ options! {
 /// `beta * c + alpha * a.matmul(b)` as one operation. `c` broadcasts to the product's shape.
 pub fn addmm(c: &Array, a: &Array, b: &Array, options: impl Into<AddmmOptions>) -> Result<Array> {
     let AddmmOptions { alpha, beta } = options.into();
-    ffi::ops::addmm(c, a, b, alpha, beta)
+    ffi::ops::addmm(c, a, &probe::factor(b), alpha, beta)
 }
 
 /// The axes that [`Array::tensordot`] sums over: a count `n`, for the last `n` of the first array
@@ -66,7 +66,7 @@ impl Array {
     /// left and a column on the right. At least one side must be real or complex.
     #[inline]
     pub fn matmul(&self, other: &Array) -> Result<Array> {
-        ffi::ops::matmul(self, other)
+        ffi::ops::matmul(self, &probe::factor(other))
     }
 
     /// The sums of products over the last axis of both, for every pair of other positions.

@@ -20,6 +20,7 @@ pub(crate) mod clamp;
 mod conv;
 mod conv_f64;
 mod create;
+pub(crate) mod curve;
 mod diagonal;
 pub(crate) mod gather;
 mod integer;

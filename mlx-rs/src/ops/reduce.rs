@@ -5,8 +5,8 @@ use super::promote::{floating, is_half};
 use crate::array::{Array, Dims};
 use crate::dtype::Dtype;
 use crate::error::{Result, invalid};
-use crate::ffi;
 use crate::options::options;
+use crate::{ffi, probe};
 
 options! {
     /// Options of [`Array::var`] and [`Array::std`].
@@ -147,7 +147,9 @@ fn logsumexp(a: &Array, axes: &[i32], keepdims: bool) -> Result<Array> {
 
 fn softmax(a: &Array, axes: &[i32]) -> Result<Array> {
     let axes = a.checking("softmax", || distinct_axes(axes, a.ndim()))?;
-    a.as_dtype(floating(a.dtype()), |a| ffi::ops::softmax_axes(a, &axes, is_half(a.dtype())))
+    a.as_dtype(floating(a.dtype()), |a| {
+        ffi::ops::softmax_axes(&*probe::scores(a, &axes)?, &axes, is_half(a.dtype()))
+    })
 }
 
 fn argmax(a: &Array, axes: &[i32], keepdims: bool) -> Result<Array> {

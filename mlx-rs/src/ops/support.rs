@@ -39,3 +39,13 @@ pub(crate) fn with_rank(array: &Array, ndim: usize) -> Result<Array> {
     shape.extend_from_slice(array.shape());
     ffi::reshape(array, &shape)
 }
+
+/// The end of a message about `x`, if it has its `channels` on the second axis, as PyTorch does.
+pub(crate) fn channels_last_advice(x: &Array, channels: i64) -> &'static str {
+    match x.shape() {
+        &[_, second, _, ..] if i64::from(second) == channels => {
+            "; channels go last in MLX, so try `x.moveaxis(1, -1)`"
+        }
+        _ => "",
+    }
+}

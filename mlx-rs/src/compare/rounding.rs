@@ -1,0 +1,76 @@
+//! How much error rounding explains.
+
+use super::Metrics;
+use crate::dtype::Dtype;
+use crate::io::TensorInfo;
+
+/// How many times a right layer may multiply the largest error before it. A norm does this when it
+/// scales down a few huge channels that had made the error look small.
+const GROWTH: f64 = 16.0;
+
+/// Whether one tensor's error is explained.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Judgement {
+    /// The greatest relative L2 error that is.
+    pub limit: f64,
+    pub is_suspect: bool,
+}
+
+/// The errors of the tensors so far.
+#[derive(Default)]
+pub(super) struct Rounding {
+    /// The largest that was only rounding.
+    settled: f64,
+    /// The largest since a suspect, whose error the later layers inherit.
+    inherited: f64,
+}
+
+impl Rounding {
+    /// Judges the next tensor. It has no `metrics` if its shape is wrong.
+    pub fn judge(
+        &mut self,
+        [actual, expected]: [&TensorInfo; 2],
+        metrics: Option<&Metrics>,
+    ) -> Judgement {
+        let before = self.settled.max(self.inherited);
+        let floor = floor(actual).zip(floor(expected)).map(|(a, e)| a.max(e));
+        let limit = match floor {
+            Some(floor) => floor.max(GROWTH * before),
+            // After coarse rounding, an integer such as the likeliest token may be any other.
+            None if before > 1e-4 => f64::INFINITY,
+            None => 0.0,
+        };
+        let Some(metrics) = metrics else { return Judgement { limit, is_suspect: true } };
+        let is_finite = metrics.nan_mismatches() + metrics.infinity_mismatches() == 0;
+        let error = if is_finite { metrics.relative_l2() } else { f64::INFINITY };
+        let is_suspect = error > limit;
+        // One wrong index can change everything that is computed from it.
+        let passed_on = if floor.is_none() && error > 0.0 { 1.0 } else { error };
+        if is_suspect || self.inherited > 0.0 {
+            self.inherited = self.inherited.max(passed_on);
+        } else {
+            self.settled = self.settled.max(passed_on);
+        }
+        Judgement { limit, is_suspect }
+    }
+
+    /// Notes that the port went on with the reference's value, and so inherits no mistake.
+    pub fn restart(&mut self) {
+        self.inherited = 0.0;
+    }
+}
+
+/// The error that a right layer may have on exact inputs, or `None` for an integer or a boolean.
+fn floor(tensor: &TensorInfo) -> Option<f64> {
+    let dtype = tensor.dtype()?;
+    // Quantized types, and floats of 8 bits or fewer, are read as wider ones.
+    let is_packed = tensor.nbytes() < (tensor.size() * dtype.size()) as u64;
+    match dtype {
+        _ if is_packed => Some(0.25),
+        Dtype::Bfloat16 => Some(4e-2),
+        Dtype::Float16 => Some(5e-3),
+        Dtype::Float32 | Dtype::Complex64 => Some(1e-5),
+        Dtype::Float64 => Some(1e-12),
+        _ => None,
+    }
+}
