@@ -50,7 +50,33 @@ impl Array {
 
     /// The length of one axis. A negative `axis` counts from the end.
     pub fn dim(&self, axis: i32) -> Result<i32> {
-        Ok(self.shape()[normalize_axis(axis, self.ndim())?])
+        self.axis_length("dim", axis)
+    }
+
+    /// `axis` counted from the start. If there is none, the error names `operation` and this array.
+    #[inline]
+    pub(crate) fn check_axis(&self, operation: &str, axis: i32) -> Result<usize> {
+        self.checking(operation, || normalize_axis(axis, self.ndim()))
+    }
+
+    /// [`check_axis`](Self::check_axis) for each of `axes`.
+    #[inline]
+    pub(crate) fn check_axes(&self, operation: &str, axes: &[i32]) -> Result<()> {
+        axes.iter().try_for_each(|&axis| self.check_axis(operation, axis).map(drop))
+    }
+
+    /// [`dim`](Self::dim) for an axis that the caller of `operation` chose.
+    pub(crate) fn axis_length(&self, operation: &str, axis: i32) -> Result<i32> {
+        Ok(self.shape()[self.check_axis(operation, axis)?])
+    }
+
+    /// Runs the checks of `operation`, and names it and this array in their error.
+    pub(crate) fn checking<R>(
+        &self,
+        operation: &str,
+        checks: impl FnOnce() -> Result<R>,
+    ) -> Result<R> {
+        checks().map_err(|error| error.context(format_args!("{operation} of {}", self.summary())))
     }
 
     /// The bytes that the elements would fill with no gaps or repeats.

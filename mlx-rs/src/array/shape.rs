@@ -88,6 +88,7 @@ pub(crate) fn element_count(shape: &[i32]) -> Result<usize> {
 }
 
 /// An axis counted from the start, given one that counts from the end if negative.
+#[inline]
 pub(crate) fn normalize_axis(axis: i32, ndim: usize) -> Result<usize> {
     let from_start = if axis < 0 { i64::from(axis) + ndim as i64 } else { axis.into() };
     (usize::try_from(from_start).ok().filter(|&axis| axis < ndim))

@@ -17,7 +17,7 @@ pub use short_time::{IstftOptions, StftOptions, istft, stft};
 
 use std::slice;
 
-use crate::array::{Array, Dims, normalize_axis};
+use crate::array::{Array, Dims};
 use crate::error::{Result, ensure};
 use crate::ffi::fft as ffi;
 use crate::options::options;
@@ -198,9 +198,8 @@ impl Transform {
         let drops_imaginary = self == Self::FromReal && a.dtype().is_complex();
         ensure!(!drops_imaginary, "{name}: the signal {} is not real", a.summary());
         let axes = axes_or_last(options.axes, options.lengths.map_or(usual_count, <[i32]>::len));
-        let length_of = |&axis| Ok(a.shape()[normalize_axis(axis, a.ndim())?]);
         let mut lengths =
-            axes.iter().map(length_of).collect::<Result<Dims>>().map_err(|e| e.context(name))?;
+            axes.iter().map(|&axis| a.axis_length(name, axis)).collect::<Result<Dims>>()?;
         if let (Self::ToReal, Some(frequencies)) = (self, lengths.last_mut()) {
             *frequencies = (*frequencies - 1).saturating_mul(2);
         }

@@ -8,7 +8,6 @@ use std::f64::consts::{LN_2, TAU};
 
 use super::log_softmax;
 use super::support::{check_shape, widen};
-use crate::array::normalize_axis;
 use crate::error::{Result, ensure};
 use crate::ops::select;
 use crate::ops::support::{clamp_positions, runs_on_cpu};
@@ -46,6 +45,7 @@ pub fn cross_entropy<'a>(
     );
     let log_probabilities = || log_softmax(&widen(logits)?, axis);
     let mut loss = if targets.dtype().is_float() {
+        logits.check_axis(NAME, axis)?;
         check_shape(NAME, "target probabilities", targets, logits.shape())?;
         ensure!(ignore_index.is_none(), "{NAME}: ignore_index needs class numbers as targets");
         // A class that is masked out has a logit of minus infinity, and must add nothing.
@@ -168,6 +168,7 @@ pub fn margin_ranking_loss(
 
 /// The Kullback-Leibler divergence of `targets` from `inputs`, both log-probabilities along `axis`.
 pub fn kl_div_loss(inputs: &Array, targets: &Array, axis: i32) -> Result<Array> {
+    inputs.check_axis("kl_div_loss", axis)?;
     let [x, y] = alike("kl_div_loss", [inputs, targets])?;
     (y.exp()? * select(&y.isneginf()?, 0, &y - x))?.sum(axis)
 }
@@ -219,6 +220,7 @@ pub fn triplet_loss(
 ) -> Result<Array> {
     let TripletOptions { axis, p, margin, eps } = options.into();
     ensure!(p > 0.0, "triplet_loss: p must be positive, not {p}");
+    anchors.check_axis("triplet_loss", axis)?;
     let [anchors, positives, negatives] = alike("triplet_loss", [anchors, positives, negatives])?;
     let distance =
         |to: Array| ((&anchors - to)?.abs()?.power(p)?.sum(axis)? + eps)?.power(p.recip());
@@ -243,6 +245,7 @@ pub fn cosine_similarity_loss(
     options: impl Into<CosineSimilarityOptions>,
 ) -> Result<Array> {
     let CosineSimilarityOptions { axis, eps } = options.into();
+    a.check_axis("cosine_similarity_loss", axis)?;
     let [a, b] = alike("cosine_similarity_loss", [a, b])?;
     let norm = |x: &Array| x.square()?.sum(axis)?.maximum(f32::MIN_POSITIVE)?.sqrt();
     (&a * &b)?.sum(axis)? / (norm(&a)? * norm(&b))?.maximum(eps)
@@ -266,7 +269,7 @@ fn error(function: &str, predictions: &Array, targets: &Array) -> Result<Array> 
 
 fn check_classes(function: &str, scores: &Array, targets: &Array, axis: i32) -> Result<()> {
     let mut shape = scores.shape().to_vec();
-    shape.remove(normalize_axis(axis, scores.ndim()).map_err(|error| error.context(function))?);
+    shape.remove(scores.check_axis(function, axis)?);
     check_shape(function, "the class numbers", targets, &shape)
 }
 

@@ -160,13 +160,4 @@ impl Array {
             None => op(&ffi::ops::flatten(self, 0, -1)?, 0),
         }
     }
-
-    /// Runs the checks of `operation`, and names it and this array in their error.
-    pub(crate) fn checking<R>(
-        &self,
-        operation: &str,
-        checks: impl FnOnce() -> Result<R>,
-    ) -> Result<R> {
-        checks().map_err(|error| error.context(format_args!("{operation} of {}", self.summary())))
-    }
 }

@@ -54,7 +54,8 @@ impl Array {
     /// [`take`](Self::take), but it evaluates `indices` now and fails if one is out of range.
     pub fn take_checked(&self, indices: &Array, axis: impl Axis) -> Result<Array> {
         self.along(axis.chosen()?, |a, axis| {
-            a.checking("take", || check_indices(indices, a.dim(axis)?))?;
+            let length = a.axis_length("take_checked", axis)?;
+            a.checking("take", || check_indices(indices, length))?;
             // Clamped too, since a transform may run the graph again on other indices.
             a.take(indices, axis)
         })
@@ -154,7 +155,8 @@ impl Array {
     }
 
     fn clamped(&self, operation: &str, indices: &Array, axis: i32) -> Result<Array> {
-        self.checking(operation, || clamp_indices(indices, self.dim(axis)?))
+        let length = self.axis_length(operation, axis)?;
+        self.checking(operation, || clamp_indices(indices, length))
     }
 
     /// The clamped indices and the axes, counted from the start, of windows of shape `sizes`.

@@ -29,7 +29,7 @@ pub fn concatenate(
     };
     // MLX does not look at the axis when there is only one array.
     if let Some(first) = arrays.peek().map(AsRef::as_ref) {
-        first.checking("concatenate", || first.dim(axis))?;
+        first.check_axis("concatenate", axis)?;
     }
     ffi::ops::concatenate_axis(&ArrayList::new(arrays)?, axis)
 }
@@ -60,12 +60,14 @@ impl Array {
     /// Cuts `axis` before each of `positions`, which gives one piece more than there are positions.
     #[doc(alias = "split_sections")]
     pub fn split_at(&self, positions: impl IntoShape, axis: i32) -> Result<Vec<Array>> {
+        self.check_axis("split_at", axis)?;
         ffi::ops::split_sections(self, &positions.into_dims()?, axis)
     }
 
     /// The array at each position of `axis`, which has at most 2<sup>20</sup> of them.
     pub fn unstack(&self, axis: i32) -> Result<Vec<Array>> {
-        self.checking("unstack", || check_parts(self.dim(axis)?))?;
+        let parts = self.axis_length("unstack", axis)?;
+        self.checking("unstack", || check_parts(parts))?;
         ffi::ops::unstack_axis(self, axis)
     }
 

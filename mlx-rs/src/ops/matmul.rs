@@ -37,6 +37,8 @@ mod sealed {
 impl Contraction for i32 {}
 impl sealed::Contract for i32 {
     fn contract(self, a: &Array, b: &Array) -> Result<Array> {
+        let fits = usize::try_from(self).is_ok_and(|count| count <= a.ndim().min(b.ndim()));
+        ensure!(fits, "tensordot of {}, {}: cannot sum over {self} axes", a.summary(), b.summary());
         ffi::ops::tensordot_axis(a, b, self)
     }
 }
@@ -86,8 +88,8 @@ impl Array {
 
     /// The dot products along `axis`, with `self` conjugated. The other axes broadcast.
     pub fn vecdot(&self, other: &Array, axis: i32) -> Result<Array> {
-        let length = self.checking("vecdot", || self.dim(axis))?;
-        let matches = other.checking("vecdot", || other.dim(axis))? == length;
+        let length = self.axis_length("vecdot", axis)?;
+        let matches = other.axis_length("vecdot", axis)? == length;
         ensure!(matches, "vecdot of {}, {}: axis {axis} differs", self.summary(), other.summary());
         (self.moveaxis(axis, -1)?.conjugate()? * other.moveaxis(axis, -1))?.sum(-1)
     }

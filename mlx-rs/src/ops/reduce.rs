@@ -23,6 +23,7 @@ macro_rules! reductions {
         #[inline]
         pub fn $name(&self, axes: impl ReduceAxes) -> Result<Array> {
             let Reduction { axes, keepdims } = axes.reduction(self.ndim())?;
+            self.check_axes(stringify!($name), &axes)?;
             $op(self, &axes, keepdims)
         }
     )+};
@@ -76,6 +77,7 @@ impl Array {
     pub fn var(&self, axes: impl ReduceAxes, options: impl Into<VarOptions>) -> Result<Array> {
         let Reduction { axes, keepdims } = axes.reduction(self.ndim())?;
         let ddof = options.into().ddof;
+        self.check_axes("var", &axes)?;
         self.averaging(&|a| ffi::ops::var_axes(a, &axes, keepdims, ddof))
     }
 
@@ -83,6 +85,7 @@ impl Array {
     pub fn std(&self, axes: impl ReduceAxes, options: impl Into<VarOptions>) -> Result<Array> {
         let Reduction { axes, keepdims } = axes.reduction(self.ndim())?;
         let ddof = options.into().ddof;
+        self.check_axes("std", &axes)?;
         self.averaging(&|a| ffi::ops::std_axes(a, &axes, keepdims, ddof))
     }
 

@@ -27,7 +27,9 @@ macro_rules! scans {
     ($($(#[$meta:meta])+ $name:ident = $op:path;)+) => {$(
         $(#[$meta])+
         pub fn $name(&self, axis: impl Axis, options: impl Into<ScanOptions>) -> Result<Array> {
-            self.scan(axis.chosen()?, options.into(), $op)
+            let axis = axis.chosen()?;
+            self.check_axes(stringify!($name), axis.as_slice())?;
+            self.scan(axis, options.into(), $op)
         }
     )+};
 }
@@ -62,7 +64,7 @@ impl Array {
     pub fn diff(&self, order: i32, axis: i32) -> Result<Array> {
         // MLX adds nodes for every round, even once the axis is empty.
         const MAX_ORDER: i32 = 1 << 16;
-        let length = self.checking("diff", || self.dim(axis))?;
+        let length = self.axis_length("diff", axis)?;
         let order = order.min(length);
         ensure!(order <= MAX_ORDER, "diff: the order {order} is over the limit of {MAX_ORDER}");
         ffi::ops::diff(self, order, axis)

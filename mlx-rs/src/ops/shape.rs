@@ -27,12 +27,15 @@ impl Array {
 
     /// Merges the axes from `start_axis` to `end_axis`, both included: `flatten(0, -1)` merges all.
     pub fn flatten(&self, start_axis: i32, end_axis: i32) -> Result<Array> {
+        // MLX clamps the two axes, so one out of range is blamed only after a failure.
         ffi::ops::flatten(self, start_axis, end_axis)
+            .or_else(|error| self.check_axes("flatten", &[start_axis, end_axis]).and(Err(error)))
     }
 
     /// Splits one axis into several. One length may be -1, to be inferred.
     pub fn unflatten(&self, axis: i32, shape: impl IntoShape) -> Result<Array> {
         let shape = shape.into_dims()?;
+        self.check_axis("unflatten", axis)?;
         self.checking("unflatten", || check_inferable(&shape))?;
         ffi::ops::unflatten(self, axis, &shape)
     }
@@ -60,7 +63,9 @@ impl Array {
     /// Reorders the axes, so that axis `i` of the result is `axes[i]` of this array.
     #[doc(alias = "permute")]
     pub fn transpose(&self, axes: impl IntoShape) -> Result<Array> {
-        ffi::ops::transpose_axes(self, &axes.into_dims()?)
+        let axes = axes.into_dims()?;
+        self.check_axes("transpose", &axes)?;
+        ffi::ops::transpose_axes(self, &axes)
     }
 
     /// Exchanges two axes.

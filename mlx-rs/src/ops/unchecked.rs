@@ -31,7 +31,10 @@ impl Array {
     /// # Safety
     /// Every index is in `-length..length` for the axis.
     pub unsafe fn take_unchecked(&self, indices: &Array, axis: impl Axis) -> Result<Array> {
-        self.along(axis.chosen()?, |a, axis| ffi::ops::take_axis(a, indices, axis))
+        self.along(axis.chosen()?, |a, axis| {
+            a.check_axis("take_unchecked", axis)?;
+            ffi::ops::take_axis(a, indices, axis)
+        })
     }
 
     /// [`take_along_axis`](Self::take_along_axis) without the clamp.
@@ -44,7 +47,10 @@ impl Array {
         axis: impl Axis,
     ) -> Result<Array> {
         require_integers(indices)?;
-        self.along(axis.chosen()?, |a, axis| ffi::ops::take_along_axis(a, indices, axis))
+        self.along(axis.chosen()?, |a, axis| {
+            a.check_axis("take_along_axis_unchecked", axis)?;
+            ffi::ops::take_along_axis(a, indices, axis)
+        })
     }
 
     /// [`put_along_axis`](Self::put_along_axis) without the clamp.
@@ -58,6 +64,7 @@ impl Array {
         axis: i32,
     ) -> Result<Array> {
         require_integers(indices)?;
+        self.check_axis("put_along_axis_unchecked", axis)?;
         let values = values.into_value()?.exactly(self.dtype())?;
         where_scatter_runs(self.dtype(), || ffi::ops::put_along_axis(self, indices, &values, axis))
     }
@@ -72,7 +79,8 @@ impl Array {
         axes: impl IntoShape,
         sizes: impl IntoShape,
     ) -> Result<Array> {
-        let axes = distinct_axes(&axes.into_dims()?, self.ndim())?;
+        let axes =
+            self.checking("gather_unchecked", || distinct_axes(&axes.into_dims()?, self.ndim()))?;
         ffi::ops::gather(self, &integer_list(indices)?, &axes, &sizes.into_dims()?)
     }
 
@@ -87,7 +95,8 @@ impl Array {
         axes: impl IntoShape,
         mode: ScatterMode,
     ) -> Result<Array> {
-        let axes = distinct_axes(&axes.into_dims()?, self.ndim())?;
+        let axes =
+            self.checking("scatter_unchecked", || distinct_axes(&axes.into_dims()?, self.ndim()))?;
         scatter_as_given(self, &integer_list(indices)?, updates, &axes, mode)
     }
 }

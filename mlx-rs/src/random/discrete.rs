@@ -69,7 +69,7 @@ pub fn categorical<'a>(
 ) -> Result<Array> {
     let CategoricalOptions { key, axis, num_samples, shape } = options.into();
     let mut others = Dims::from(logits.shape());
-    let position = normalize_axis(axis, logits.ndim()).map_err(|e| e.context("categorical"))?;
+    let position = logits.check_axis("categorical", axis)?;
     ensure!(others.remove(position) > 0, "categorical: {} has no classes", logits.summary());
     match (num_samples, shape) {
         (Some(_), Some(_)) => Err(invalid!("categorical: give num_samples or shape, not both")),
@@ -119,16 +119,16 @@ pub fn permutation<'a>(
     options: impl Into<PermutationOptions<'a>>,
 ) -> Result<Array> {
     let PermutationOptions { key, axis } = options.into();
-    let check_axis = |ndim| normalize_axis(axis, ndim).map_err(|e| e.context("permutation"));
     match x.into().0 {
         Members::Count(count) => {
-            check_axis(1)?;
+            normalize_axis(axis, 1)
+                .map_err(|error| error.context(format_args!("permutation of uint32[{count}]")))?;
             let length = (i32::try_from(count).ok().filter(|&length| length >= 0))
                 .ok_or_else(|| invalid!("permutation: {count} is not the length of an axis"))?;
             ffi::permutation_arange(length, &*key_or_next(key)?)
         }
         Members::Array(x) => {
-            check_axis(x.ndim())?;
+            x.check_axis("permutation", axis)?;
             let key = key_or_next(key)?;
             if x.size() == 0 { Ok(x.clone()) } else { ffi::permutation(x, axis, &key) }
         }

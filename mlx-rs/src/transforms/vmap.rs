@@ -2,7 +2,7 @@
 
 use super::leaks;
 use super::trace::{Flat, Once, rebuild, transform, with_closure};
-use crate::array::{Array, normalize_axis};
+use crate::array::Array;
 use crate::error::{Result, ensure, invalid};
 use crate::ffi::{self, ArrayList};
 use crate::options::options;
@@ -62,11 +62,13 @@ pub fn vmap<X: Tree + Clone, Y: Tree>(
 fn vmap_flat(function: Flat<'_>, inputs: &[Array], options: &VmapOptions) -> Result<Vec<Array>> {
     let (inputs, mapped): (Vec<_>, Vec<_>) =
         with_axes("in_axes", &options.in_axes, inputs, |input, axis| match axis {
-            Some(axis) => Ok((move_axis(input, axis, 0)?, true)),
+            Some(axis) => Ok((move_axis("vmap's in_axes", input, axis, 0)?, true)),
             None => Ok((input.clone(), false)),
         })?;
     let outputs = map_first_axis(function, &inputs, &mapped)?;
-    with_axes("out_axes", &options.out_axes, &outputs, |output, axis| move_axis(output, 0, axis))
+    with_axes("out_axes", &options.out_axes, &outputs, |output, axis| {
+        move_axis("vmap's out_axes", output, 0, axis)
+    })
 }
 
 /// Maps over the first axis of each input that is `mapped`, and gives every output that axis.
@@ -89,8 +91,8 @@ pub(super) fn map_first_axis(
     leaks::watching(|| transform(|| with_closure(function, map)))
 }
 
-fn move_axis(array: &Array, from: i32, to: i32) -> Result<Array> {
-    let stays = normalize_axis(from, array.ndim())? == normalize_axis(to, array.ndim())?;
+fn move_axis(name: &str, array: &Array, from: i32, to: i32) -> Result<Array> {
+    let stays = array.check_axis(name, from)? == array.check_axis(name, to)?;
     if stays { Ok(array.clone()) } else { array.moveaxis(from, to) }
 }
 
@@ -103,6 +105,5 @@ fn with_axes<A: Copy, T, All: FromIterator<T>>(
 ) -> Result<All> {
     let (given, needed) = (axes.len(), arrays.len());
     ensure!(given == 1 || given == needed, "vmap: {given} {name} were given for {needed} arrays");
-    let each = arrays.iter().zip(axes.iter().cycle()).map(|(array, &axis)| apply(array, axis));
-    each.collect::<Result<_>>().map_err(|error| error.context(format_args!("vmap's {name}")))
+    arrays.iter().zip(axes.iter().cycle()).map(|(array, &axis)| apply(array, axis)).collect()
 }
