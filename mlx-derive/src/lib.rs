@@ -37,6 +37,7 @@ struct Part<'a> {
     member: Member,
     name: String,
     role: Role,
+    is_transparent: bool,
 }
 
 impl<'a> Part<'a> {
@@ -71,7 +72,7 @@ impl<'a> Part<'a> {
             Member::Named(name) => name.unraw().to_string(),
             Member::Unnamed(number) => number.index.to_string(),
         });
-        Ok(Self { field, member, name, role })
+        Ok(Self { field, member, name, role, is_transparent })
     }
 
     /// The statement that visits this part, if there is one, given the variable that holds it.
@@ -80,7 +81,12 @@ impl<'a> Part<'a> {
         let visitor = quote!(__visitor);
         Some(match (self.role, mutable) {
             (Role::Skip, _) | (Role::Constant, true) => return None,
-            (Role::Constant, false) => quote_spanned!(span=> #visitor.constant(#variable);),
+            (Role::Constant, false) if self.is_transparent => {
+                quote_spanned!(span=> #visitor.constant(#variable);)
+            }
+            (Role::Constant, false) => {
+                quote_spanned!(span=> #visitor.named_constant(#name, #variable);)
+            }
             (Role::Child, _) => quote_spanned!(span=> #visitor.child(#name, #variable);),
             (Role::Buffer, _) => quote_spanned!(span=> #visitor.buffer(#name, #variable);),
             (Role::Flatten, false) => {

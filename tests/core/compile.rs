@@ -1,6 +1,8 @@
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
 
+use mlx_rs::nn::{Dropout, Linear, Mode, lora};
 use mlx_rs::prelude::*;
 use mlx_rs::transforms::{CompileMode, checkpoint, graph_to_text, set_compile_mode};
 
@@ -116,6 +118,71 @@ fn a_failed_trace_leaves_the_state_s_arrays() -> Result<()> {
         assert_error(step.call(&mut totals, &()), &[message]);
         assert_eq!(totals.sum.item::<f32>()?, 1.0);
     }
+    Ok(())
+}
+
+#[test]
+fn a_refused_change_is_named_by_its_path() -> Result<()> {
+    #[derive(Tree)]
+    struct Run {
+        totals: Totals,
+        layers: (Linear, Dropout),
+        cache: Option<Array>,
+        limit: Option<i32>,
+        named: BTreeMap<String, Array>,
+        #[tree(constant)]
+        label: [u8; 2],
+    }
+    type Change = fn(&mut Run, &Array);
+    let changes: [(Change, &str); 10] = [
+        (|run, _| run.totals.calls += 1, r#"changed "totals.calls""#),
+        (|run, _| run.label[1] = 1, r#"changed "label""#),
+        (|run, _| run.limit = Some(1), r#"changed "limit""#),
+        (|run, _| nn::set_mode(run, Mode::Eval), r#"changed "layers.1.mode""#),
+        (|run, x| run.cache = Some(x.clone()), r#"added "cache""#),
+        (|run, _| nn::freeze(&mut run.totals), r#"froze "totals.sum""#),
+        (|run, _| nn::unfreeze(&mut run.layers), r#"unfroze "layers.0.bias", "layers.0.weight""#),
+        (|run, _| run.named.clear(), r#"changed "named", and removed "named.old""#),
+        (
+            |run, x| run.totals.history.push(x.clone()),
+            r#"added "totals.history.0", and changed "totals.history""#,
+        ),
+        (
+            |run, _| drop(lora::attach(&mut run.layers, |_| true, ())),
+            r#""layers.0.lora_b", "layers.0.scale", and changed "layers.0""#,
+        ),
+    ];
+    for (change, expected) in changes {
+        let mut run = Run {
+            totals: totals(),
+            layers: (Linear::new(1, 1, ())?, Dropout::new(0.5)?),
+            cache: None,
+            limit: None,
+            named: BTreeMap::from([("old".into(), floats(&[1.0]))]),
+            label: [0; 2],
+        };
+        nn::freeze(&mut run.layers);
+        let step = compile_mut(|run: &mut Run, x: &Array| {
+            change(run, x);
+            Ok(())
+        });
+        assert_error(step.call(&mut run, &floats(&[1.0])), &[&format!(" {expected};")]);
+    }
+    let count = compile_mut(|count: &mut i32, (): &()| Ok(std::mem::replace(count, 1)));
+    assert_error(count.call(&mut 0, &()), &["it changed the state itself"]);
+    Ok(())
+}
+
+#[test]
+fn an_array_of_the_state_may_change_its_shape_and_dtype() -> Result<()> {
+    let append = compile_mut(|totals: &mut Totals, x: &Array| {
+        totals.sum = ops::concatenate([&totals.sum, x], 0)?.astype(Dtype::Int32)?;
+        Ok(())
+    });
+    let mut totals = totals();
+    append.call(&mut totals, &floats(&[2.0]))?;
+    append.call(&mut totals, &floats(&[3.0]))?;
+    assert_eq!(totals.sum.to_vec::<i32>()?, [1, 2, 3]);
     Ok(())
 }
 

@@ -12,8 +12,9 @@ use crate::array::Array;
 use crate::error::{Result, ensure, invalid};
 use crate::ffi::closure::Closure;
 use crate::ffi::{self, ArrayList, tracing, transforms as raw};
+use crate::io::text::Few;
 use crate::random::state as random;
-use crate::tree::{self, Tree};
+use crate::tree::{self, Outline, Tree};
 
 /// How much [`compile`] does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,9 +69,10 @@ pub fn compile<'a, X, Y>(
 
 /// [`compile`] for a function that also updates a state, such as a model and its optimizer.
 ///
-/// The function may replace the state's arrays. It is an error if it changes the state's structure
-/// or constants, because a replay could not repeat that. After an error, the arrays that the state
-/// still has are as they were before the call.
+/// The function may replace the state's arrays; a new shape or dtype has the next call traced
+/// again. It is an error, which names the paths, if it changes the state's structure or constants,
+/// because a replay could not repeat that. After an error, the arrays that the state still has are
+/// as they were before the call.
 pub fn compile_mut<'a, S: ?Sized, X, Y>(
     function: impl Fn(&mut S, &X) -> Result<Y> + Send + Sync + 'a,
 ) -> CompiledMut<'a, S, X, Y> {
@@ -251,12 +253,14 @@ struct Trace<Y> {
 struct StateLoan<'a, S: Tree + ?Sized> {
     state: &'a mut S,
     structure: Vec<u8>,
+    outline: Outline,
     arrays: Vec<(String, Array)>,
 }
 
 impl<'a, S: Tree + ?Sized> StateLoan<'a, S> {
     fn new(state: &'a mut S, placeholders: Vec<Array>) -> Result<Self> {
-        let loan = Self { structure: structure(state), arrays: tree::flatten(state), state };
+        let (outline, arrays) = (Outline::of(state), tree::flatten(state));
+        let loan = Self { structure: structure(state), outline, arrays, state };
         tree::set_leaves(loan.state, placeholders)?;
         Ok(loan)
     }
@@ -264,10 +268,23 @@ impl<'a, S: Tree + ?Sized> StateLoan<'a, S> {
     fn new_arrays(&self) -> Result<Vec<Array>> {
         ensure!(
             structure(self.state) == self.structure,
-            "compile_mut: the function changed the structure of its state, or a constant in it; \
-             keep counters in arrays, and create all state before the first call"
+            "compile_mut: the function changed the structure of its state, or a constant in it{}; \
+             keep counters in arrays, and create state, freeze and set modes outside the function",
+            self.changes()
         );
         Ok(tree::leaves(self.state))
+    }
+
+    fn changes(&self) -> String {
+        let (now, mut clauses) = (Outline::of(self.state), Vec::new());
+        for (verb, paths) in self.outline.changes(&now) {
+            clauses.push(match paths[..] {
+                [""] => format!("{verb} the state itself"),
+                _ => format!("{verb} {}", Few(&paths)),
+            });
+        }
+        // Parts that only changed places have no path to blame.
+        if clauses.is_empty() { String::new() } else { format!(": it {}", clauses.join(", and ")) }
     }
 }
 

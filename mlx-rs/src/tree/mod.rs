@@ -21,12 +21,14 @@
 //! ```
 
 mod impls;
+mod outline;
 mod refs;
 mod visitor;
 
 use std::any::Any;
 
 pub(crate) use impls::for_each_tuple;
+pub(crate) use outline::Outline;
 pub use refs::TreeRefs;
 pub(crate) use refs::collect_arrays;
 use visitor::Position;

@@ -1,6 +1,7 @@
 //! What an implementation of `Tree` talks to, and what a caller sees of each array.
 
 use std::any::Any;
+use std::collections::BTreeMap;
 use std::fmt::{Display, Write};
 use std::hash::{Hash, Hasher};
 
@@ -49,7 +50,11 @@ pub struct Visitor<'a> {
     on_leaf: &'a mut dyn FnMut(Leaf<'_>),
     on_node: Option<&'a mut OnSharedNode<'a>>,
     key: Option<&'a mut Vec<u8>>,
+    constants: Option<&'a mut Constants>,
 }
+
+/// The bytes that each path adds to a tree's key.
+pub(super) type Constants = BTreeMap<String, Vec<u8>>;
 
 type OnSharedNode<'a> = dyn FnMut(&str, &dyn Any) + 'a;
 
@@ -59,11 +64,15 @@ impl<'a> Visitor<'a> {
         on_leaf: &'a mut dyn FnMut(Leaf<'_>),
         key: Option<&'key mut Vec<u8>>,
     ) -> Self {
-        Self { position, on_leaf, on_node: None, key }
+        Self { position, on_leaf, on_node: None, key, constants: None }
     }
 
     pub(super) fn with_nodes(self, on_node: &'a mut OnSharedNode<'a>) -> Self {
         Self { on_node: Some(on_node), ..self }
+    }
+
+    pub(super) fn with_constants(self, constants: &'a mut Constants) -> Self {
+        Self { constants: Some(constants), ..self }
     }
 
     /// Offers the value itself to [`for_each_node`](super::for_each_node). Call it before visiting
@@ -92,7 +101,16 @@ impl<'a> Visitor<'a> {
     pub fn constant<T: Hash + ?Sized>(&mut self, value: &T) {
         if let Some(key) = &mut self.key {
             value.hash(&mut Verbatim(key));
+        } else if let Some(constants) = &mut self.constants {
+            value.hash(&mut Verbatim(constants.entry(self.position.path().into()).or_default()));
         }
+    }
+
+    /// [`constant`](Self::constant) for a field, whose `name` errors add to the path.
+    pub fn named_constant<T: Hash + ?Sized>(&mut self, name: impl Display, value: &T) {
+        let before = self.position.enter(&name, false);
+        self.constant(value);
+        self.position.leave(before);
     }
 
     pub(super) fn leaf(&mut self, array: &Array) {
