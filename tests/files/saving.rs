@@ -49,6 +49,40 @@ fn the_safetensors_crate_reads_a_copy_as_it_reads_the_original() -> Result<()> {
 }
 
 #[test]
+fn a_copy_has_the_entries_and_bytes_that_python_wrote() -> Result<()> {
+    // Read as plain JSON, because the product shares the crate's types.
+    let contents = |path: &Path| -> Result<_> {
+        let file = fs::read(path)?;
+        let (length, rest) = file.split_first_chunk().unwrap();
+        let (header, data) = rest.split_at(u64::from_le_bytes(*length) as usize);
+        let mut header: serde_json::Map<_, _> = serde_json::from_slice(header)?;
+        for span in header.values_mut().filter_map(|entry| entry.get_mut("data_offsets")) {
+            let (start, end): (usize, usize) = serde_json::from_value(span.take())?;
+            *span = json!(data[start..end]);
+        }
+        Ok(header)
+    };
+    let folder = tempdir()?;
+    for name in ["types.safetensors", "six_bits.safetensors"] {
+        Checkpoint::open(fixture(name), ())?.save(folder.path().join(name), ())?;
+        assert_eq!(contents(&folder.path().join(name))?, contents(&fixture(name))?, "{name}");
+    }
+    Ok(())
+}
+
+#[test]
+fn equal_saves_have_equal_bytes() -> Result<()> {
+    let folder = tempdir()?;
+    let save = |name| -> Result<_> {
+        let options = (0..20).fold(SaveOptions::new(), |all, n| all.metadata(n.to_string(), n));
+        save_weights(folder.path().join(name), &weights(&[("a", 1.0), ("b", 2.0)]), options)?;
+        Ok(fs::read(folder.path().join(name))?)
+    };
+    assert_eq!(save("first.safetensors")?, save("second.safetensors")?);
+    Ok(())
+}
+
+#[test]
 fn a_tree_is_saved_under_its_paths_with_views_in_logical_order() -> Result<()> {
     #[derive(Tree)]
     struct Model {

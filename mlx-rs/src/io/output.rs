@@ -23,7 +23,7 @@ impl<'a> Output<'a> {
         options: &SaveOptions<'_>,
     ) -> Result<Self> {
         let has = |encoding: &Encoding| match format {
-            Format::Safetensors => safetensors::encoding_named(encoding.name()).is_some(),
+            Format::Safetensors => safetensors::dtype_of(encoding).is_some(),
             Format::Gguf => gguf::type_id(encoding).is_some(),
             _ => matches!(encoding, Encoding::Plain(dtype) if *dtype != Dtype::Bfloat16),
         };

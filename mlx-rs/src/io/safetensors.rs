@@ -1,13 +1,27 @@
 //! safetensors: a length, a JSON header, and the tensors' bytes end to end.
+//!
+//! The `safetensors` crate says which types can be written, and checks and serializes the table of
+//! tensors. The rest is here, for what its version 0.8 cannot do:
+//!
+//! - Its writers take each tensor as one slice, from a method that cannot fail. Ours are read,
+//!   converted and written a chunk at a time, and any chunk can fail.
+//! - It keeps `__metadata__` in a `HashMap`, so equal saves would differ in their bytes.
+//! - Its reader wants the whole file as one slice. Parsing only the header with its `Metadata`
+//!   keeps one of two tensors with the same name, refuses a gap between tensors, does not say which
+//!   tensor has the wrong size, and has no limit on their number.
+//! - Its `TensorInfo` fails on a type that it does not know, where we list that tensor and read the
+//!   others. Its `Dtype` has no name to borrow, which [`TensorInfo::stored_type`] needs.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::io::Write;
 use std::sync::Arc;
 
-use serde::Deserialize;
+use safetensors::tensor as spec;
+use serde::de::value::StrDeserializer;
 use serde::de::{self, Deserializer, Error as _, MapAccess, Visitor};
-use serde_json::{Map, Value as Json, json};
+use serde::{Deserialize, Serialize};
 
 use super::codec::{Encoding, minifloat};
 use super::format::cut_short;
@@ -18,7 +32,7 @@ use super::tensor::Place;
 use super::text::{damaged, printable};
 use super::{MAX_HEADER_BYTES, MAX_TENSORS, Metadata, TensorInfo};
 use crate::dtype::Dtype;
-use crate::error::{Result, ensure};
+use crate::error::{Error, Result, ensure, invalid};
 
 const METADATA_KEY: &str = "__metadata__";
 
@@ -29,8 +43,12 @@ struct Entry {
     data_offsets: (u64, u64),
 }
 
-/// The format's own spelling of a type, which is also ours.
-pub(super) fn encoding_named(name: &str) -> Option<Encoding> {
+/// The format's type for `encoding`, if it has one. We spell types as it does.
+pub(super) fn dtype_of(encoding: &Encoding) -> Option<spec::Dtype> {
+    spec::Dtype::deserialize(StrDeserializer::<de::value::Error>::new(encoding.name())).ok()
+}
+
+fn encoding_named(name: &str) -> Option<Encoding> {
     let plain = Dtype::ALL.iter().map(|&dtype| Encoding::Plain(dtype));
     plain.chain(minifloat::ALL.iter().map(Encoding::Coded)).find(|known| known.name() == name)
 }
@@ -107,24 +125,7 @@ pub(super) fn write(
     let mut outputs: Vec<_> = outputs.iter().collect();
     outputs.sort_by_key(|output| Reverse(output.encoding.nbytes(1)));
 
-    let mut header = Map::new();
-    if !metadata.is_empty() {
-        let texts = metadata.iter().map(|(key, value)| (key.clone(), value.to_string().into()));
-        header.insert(METADATA_KEY.into(), Json::Object(texts.collect()));
-    }
-    let mut end = 0;
-    for output in &outputs {
-        let name = output.tensor.name();
-        ensure!(name != METADATA_KEY, "safetensors cannot have a tensor named {name:?}");
-        let start = end;
-        end += output.nbytes();
-        let (dtype, shape) = (output.encoding.name(), output.tensor.shape());
-        header.insert(
-            name.into(),
-            json!({ "dtype": dtype, "shape": shape, "data_offsets": [start, end] }),
-        );
-    }
-    let mut header = Json::Object(header).to_string().into_bytes();
+    let mut header = header(&outputs, metadata)?;
     header.resize(header.len().next_multiple_of(8), b' ');
     let length = header.len() as u64;
     ensure!(length <= MAX_HEADER_BYTES, "the header is over the limit of {MAX_HEADER_BYTES} bytes");
@@ -132,6 +133,32 @@ pub(super) fn write(
     file.write_all(&length.to_le_bytes())?;
     file.write_all(&header)?;
     outputs.iter().try_for_each(|output| output.write(file, meter))
+}
+
+fn header(outputs: &[&Output<'_>], metadata: &Metadata) -> Result<Vec<u8>> {
+    #[derive(Serialize)]
+    struct Written<'a> {
+        #[serde(rename = "__metadata__", skip_serializing_if = "BTreeMap::is_empty")]
+        metadata: BTreeMap<&'a String, String>,
+        #[serde(flatten)]
+        tensors: spec::Metadata,
+    }
+
+    let (mut entries, mut end) = (Vec::with_capacity(outputs.len()), 0usize);
+    for output @ Output { tensor, encoding } in outputs {
+        let name = tensor.name();
+        ensure!(name != METADATA_KEY, "safetensors cannot have a tensor named {name:?}");
+        let dtype =
+            dtype_of(encoding).ok_or_else(|| invalid!("safetensors has no type for {name:?}"))?;
+        let shape = tensor.shape().iter().map(|&length| length as usize).collect();
+        let start = end;
+        end = end.saturating_add(output.nbytes() as usize);
+        entries.push((name.into(), spec::TensorInfo { dtype, shape, data_offsets: (start, end) }));
+    }
+    let tensors = spec::Metadata::new(None, entries)
+        .map_err(|error| invalid!("safetensors cannot hold these tensors: {error}"))?;
+    let metadata = metadata.iter().map(|(key, value)| (key, value.to_string())).collect();
+    serde_json::to_vec(&Written { metadata, tensors }).map_err(Error::other)
 }
 
 #[derive(Default)]
