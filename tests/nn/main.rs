@@ -5,8 +5,10 @@ mod support;
 
 mod behaviour;
 mod call_forms;
+mod frozen_state;
 mod harness;
 mod layers;
+mod layouts;
 mod loading;
 mod lora;
 mod operators;

@@ -25,6 +25,7 @@ mod adafactor;
 mod adam;
 mod clip;
 mod descent;
+mod frozen;
 mod multi;
 mod muon;
 mod optimizer;
@@ -41,7 +42,7 @@ pub use descent::{
 pub use multi::MultiOptimizer;
 pub use muon::{Muon, MuonOptions};
 pub use optimizer::Optimizer;
-pub use resume::{load_state, save_state};
+pub use resume::{load_state, save_state, save_state_without_frozen};
 pub use rule::{Rule, Slots, Step};
 pub use schedule::{
     Schedule, cosine_decay, exponential_decay, join_schedules, linear_schedule, step_decay,

@@ -1,5 +1,7 @@
 //! Putting a checkpoint's tensors into a model.
 
+mod layout;
+
 use std::collections::BTreeMap;
 
 use super::conv::{ConvLayout, Kernel};
@@ -27,6 +29,9 @@ options! {
         infer_quantization: bool = false,
         ties(manual): Vec<(String, String)> = Vec::new(),
         ignored(manual): Vec<String> = Vec::new(),
+        transposed(manual): Vec<String> = Vec::new(),
+        // Off where the caller has no options to set, so that an error suggests none.
+        suggests_options(manual): bool = true,
     }
 }
 
@@ -43,6 +48,16 @@ impl LoadOptions {
     /// `pooler` or `num_batches_tracked`.
     pub fn ignore(mut self, steps: impl AsRef<str>) -> Self {
         self.ignored.push(format!(".{}.", steps.as_ref()));
+        self
+    }
+
+    /// Says that the checkpoint has the last two axes of the parameter at `path` the other way
+    /// round, as GPT-2's has. A step of `*` stands for any number: `h.*.attn.c_proj.weight`.
+    ///
+    /// It is never guessed, because a square matrix fits both ways. A `path` that names no matrix
+    /// of the model is an error.
+    pub fn transpose(mut self, path: impl Into<String>) -> Self {
+        self.transposed.push(path.into());
         self
     }
 }
@@ -69,7 +84,9 @@ impl Unmatched {
 /// Replaces each array of `model` with the tensor of the same name.
 ///
 /// If any is missing, unexpected or of the wrong shape, one error lists them all and the model is
-/// unchanged. A parameter takes its tensor's floating-point dtype, and stays frozen if it was.
+/// unchanged. The error says so if tensors would fit [transposed](LoadOptions::transpose) or in
+/// another [`conv_layout`](LoadOptions::conv_layout). A parameter takes its tensor's floating-point
+/// dtype, and stays frozen if it was.
 ///
 /// ```no_run
 /// use mlx_rs::io;
@@ -119,14 +136,8 @@ fn load_tensors(
     for (alias, target) in &options.ties {
         problems.extend(merge_tied(&mut tensors, &parameters, alias, target)?);
     }
-    tree::for_each_node(model, |layer, kernel: &Kernel| {
-        // A tensor that cannot be converted is left to be reported as misshapen.
-        if let Some(tensor) = tensors.get_mut(&join(layer, "weight"))
-            && let Ok(converted) = kernel.import(tensor, options.conv_layout)
-        {
-            *tensor = converted;
-        }
-    });
+    problems.extend(layout::unused_transposes(&parameters, options));
+    let layouts = layout::Layouts::rearrange(model, &mut tensors, options)?;
     let mut reformed = BTreeMap::new();
     if options.infer_quantization {
         tree::for_each_node(model, |layer, weight: &Weight| {
@@ -138,7 +149,10 @@ fn load_tensors(
         });
     }
 
-    let unmatched = compare(&parameters, &tensors, options, &mut problems);
+    let unmatched = compare(&parameters, &tensors, &layouts, options, &mut problems);
+    if !problems.is_empty() && options.suggests_options {
+        problems.extend(layouts.hints(&parameters, &tensors, options));
+    }
     let problems = problems.join("\n  ");
     ensure!(problems.is_empty(), "the weights do not fit the model:\n  {problems}");
     replace_nodes(model, &mut |layer, _: &Weight| Ok(reformed.remove(layer)))?;
@@ -149,6 +163,7 @@ fn load_tensors(
 fn compare(
     parameters: &Tensors,
     tensors: &Tensors,
+    layouts: &layout::Layouts,
     options: &LoadOptions,
     problems: &mut Vec<String>,
 ) -> Unmatched {
@@ -159,7 +174,7 @@ fn compare(
             None => problems.push(format!("missing: {name:?}")),
             Some(tensor) if can_replace(tensor, parameter) => {}
             Some(tensor) => {
-                let (found, wanted) = (tensor.summary(), parameter.summary());
+                let (found, wanted) = (layouts.describe(name, tensor), parameter.summary());
                 problems
                     .push(format!("misshapen: {name:?} is {found}, and the model has {wanted}"));
             }

@@ -1,0 +1,90 @@
+//! The record of the frozen weights that a saved state leaves out.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, ErrorKind, Result, ensure};
+use crate::io::text::{Few, printable};
+use crate::io::{Checkpoint, SaveOptions, Value, Weights};
+use crate::{Array, Tree, tree};
+
+const METADATA_KEY: &str = "mlx-rs.frozen";
+
+/// Enough to notice that a run is resumed on other weights than it was saved with.
+#[derive(PartialEq, Serialize, Deserialize)]
+struct Fingerprint {
+    dtype: String,
+    shape: Vec<i32>,
+    crc32: u32,
+}
+
+impl Fingerprint {
+    fn of(array: &Array) -> Result<Self> {
+        let crc32 = array.with_bytes(|bytes| Ok(crc32fast::hash(bytes)))?;
+        Ok(Self { dtype: array.dtype().to_string(), shape: array.shape().to_vec(), crc32 })
+    }
+}
+
+pub(super) struct LeftOut(BTreeMap<String, Fingerprint>);
+
+impl LeftOut {
+    pub(super) fn of(state: &dyn Tree) -> Result<Self> {
+        let fingerprint = |(name, array)| Ok((name, Fingerprint::of(&array)?));
+        frozen_weights(state).into_iter().map(fingerprint).collect::<Result<_>>().map(Self)
+    }
+
+    pub(super) fn contains(&self, name: &str) -> bool {
+        self.0.contains_key(name)
+    }
+
+    pub(super) fn record<'a>(&self, options: SaveOptions<'a>) -> Result<SaveOptions<'a>> {
+        let text = serde_json::to_string(&self.0).map_err(Error::other)?;
+        Ok(options.metadata(METADATA_KEY, text))
+    }
+
+    pub(super) fn read(file: &Checkpoint) -> Result<Self> {
+        let text = file.metadata().get(METADATA_KEY).and_then(Value::as_str).unwrap_or_default();
+        serde_json::from_str(text).map(Self).map_err(|error| {
+            let cause = printable(&error.to_string());
+            let message = format!("its list of frozen weights is missing or damaged: {cause}");
+            Error::new(ErrorKind::InvalidFile, message)
+        })
+    }
+
+    /// The arrays of `state` that stand in for those left out, which they must equal.
+    pub(super) fn find_in(&self, state: &dyn Tree) -> Result<Weights> {
+        let mut own = frozen_weights(state);
+        own.retain(|name, _| self.contains(name));
+        let absent = Vec::from_iter(self.0.keys().filter(|&name| !own.contains_key(name)));
+        ensure!(
+            absent.is_empty(),
+            "it was saved without {}, which this state lacks or has not frozen",
+            Few(&absent)
+        );
+        let mut different = Vec::new();
+        for (name, array) in &own {
+            if Fingerprint::of(array)? != self.0[name] {
+                different.push(name);
+            }
+        }
+        ensure!(
+            different.is_empty(),
+            "it was saved without its frozen weights, and this state has other values, shapes or \
+             dtypes for {}; first load the weights that the run had",
+            Few(&different)
+        );
+        Ok(own)
+    }
+}
+
+/// Freezing a layer marks its buffers too, but they go on changing.
+fn frozen_weights(state: &dyn Tree) -> Weights {
+    let mut weights = Weights::new();
+    tree::for_each(state, |leaf| {
+        if leaf.is_frozen() && !leaf.is_buffer() {
+            weights.insert(leaf.path().to_owned(), leaf.array().clone());
+        }
+    });
+    weights
+}
