@@ -48,11 +48,3 @@ pub use quantize::{Quantized, quantize};
 pub use source::{Download, Source};
 pub use tokenizer::{Message, Role, TemplateOptions, Tokenizer};
 pub use weights::LoadOptions;
-
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/language-models.md")]
-struct Manual;
-
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/threads.md")]
-struct Threads;
