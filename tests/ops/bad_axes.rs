@@ -117,6 +117,11 @@ fn call_all(x: &Array, axis: i32) -> Result<Vec<(&'static str, Option<Error>)>> 
         random::permutation(x, PermutationOptions::new().axis(axis));
         losses::cross_entropy(x, x, CrossEntropyOptions::new().axis(axis));
         losses::cross_entropy(x, ids, CrossEntropyOptions::new().axis(axis));
+        nn::log_softmax(x, axis);
+        nn::softmin(x, axis);
+        nn::glu(x, axis);
+        nn::l2_norm(x, axis, 0.0);
+        nn::index_add(x, list, x, axis);
         losses::nll_loss(x, ids, axis);
         losses::kl_div_loss(x, x, axis);
         losses::triplet_loss(x, x, x, TripletOptions::new().axis(axis));

@@ -123,6 +123,7 @@ pub fn step(x: &Array, threshold: f64) -> Result<Array> {
 
 /// The logarithm of [`Array::softmax`], computed in at least `float32`.
 pub fn log_softmax(x: &Array, axis: i32) -> Result<Array> {
+    x.check_axis("log_softmax", axis)?;
     let wide = widen(x)?;
     // Without the shift, large logits would round away the logarithm of the sum.
     let shifted = (&wide - wide.max(keepdims(axis))?.stop_gradient())?;
@@ -131,11 +132,13 @@ pub fn log_softmax(x: &Array, axis: i32) -> Result<Array> {
 
 /// The softmax of `-x`.
 pub fn softmin(x: &Array, axis: i32) -> Result<Array> {
+    x.check_axis("softmin", axis)?;
     (-x)?.softmax(axis)
 }
 
 /// The first half of `axis` times the sigmoid of its second half.
 pub fn glu(x: &Array, axis: i32) -> Result<Array> {
+    x.check_axis("glu", axis)?;
     let halves = x.split(2, axis)?;
     &halves[0] * halves[1].sigmoid()
 }

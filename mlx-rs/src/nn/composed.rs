@@ -1,7 +1,6 @@
 //! Small operators that other frameworks have as one call.
 
 use super::support::{check_shape, float_dtype, widen};
-use crate::array::normalize_axis;
 use crate::error::{Result, ensure};
 use crate::index::Index;
 use crate::ops::keepdims;
@@ -10,6 +9,7 @@ use crate::{Array, Dtype};
 /// Divides `x` by its Euclidean length along `axis`, or by `eps` where that is greater.
 #[doc(alias = "normalize")]
 pub fn l2_norm(x: &Array, axis: i32, eps: f64) -> Result<Array> {
+    x.check_axis("l2_norm", axis)?;
     ensure!(eps >= 0.0, "l2_norm: eps must be zero or positive, not {eps}");
     let wide = widen(&x.astype(float_dtype(x))?)?;
     // Bounding the square, not its root, keeps the gradient finite at zero.
@@ -61,7 +61,6 @@ fn check_slices(
     let is_list = indices.ndim() == 1 && indices.dtype().is_integer();
     ensure!(is_list, "{function}: the indices {} are not a list of integers", indices.summary());
     let mut shape = x.shape().to_vec();
-    shape[normalize_axis(axis, x.ndim()).map_err(|error| error.context(function))?] =
-        indices.dim(0)?;
+    shape[x.check_axis(function, axis)?] = indices.dim(0)?;
     check_shape(function, "the new values", slices, &shape)
 }
