@@ -18,7 +18,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 def find_blocks(model: Any) -> list[torch.nn.Module]:
     """The decoder's blocks, which each family of models keeps under a name of its own."""
     count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
-    lists = [module for module in model.get_decoder().modules() if isinstance(module, torch.nn.ModuleList)]
+    # `get_decoder` passes over a vision tower, but in a few families it returns the head.
+    modules = [*model.get_decoder().modules(), *model.modules()]
+    lists = [module for module in modules if isinstance(module, torch.nn.ModuleList)]
     if not lists:
         raise SystemExit(f"{type(model).__name__} has no list of blocks; record it with record_modules.py")
     return list(next((blocks for blocks in lists if len(blocks) == count), lists[0]))

@@ -46,6 +46,17 @@ fn flags_change_the_limits() {
 }
 
 #[test]
+fn another_layout_passes_when_it_is_accepted() {
+    let flags = ["--filter=^(transposed|permuted|reshaped)", "--accept-layouts", "--json"];
+    let report = compare(&flags).exits(0).json();
+    let layouts: Vec<_> =
+        report["tensors"].as_array().unwrap().iter().map(|t| &t["layout"]).collect();
+    let square = "transposed by [1, 0]";
+    assert_eq!(layouts, [square, square, "transposed by [1, 2, 0]", "reshaped"]);
+    compare(&["--filter=^scaled$", "--accept-layouts"]).exits(1);
+}
+
+#[test]
 fn renames_apply_to_the_actual_names() {
     compare(&["--filter=^scaled$", "--rename=^scaled$=spare", "--rename=same=scaled"]).exits(0);
     compare(&["--rename=same=scaled"]).fails_with(&["two tensors"]);

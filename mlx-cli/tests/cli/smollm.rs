@@ -27,6 +27,7 @@ fn assert_matches_pytorch(report: &Value) {
         assert!(tensor["cosine"].as_f64() >= Some(0.99999), "{tensor}");
     }
     assert_eq!([&report["passed"], &report["greedy_tokens_match"]], [true, true]);
+    assert_eq!(report.get("first_suspect"), Some(&Value::Null));
 }
 
 /// A folder with the model's settings and no tokenizer, and the weights to put in it.
@@ -47,6 +48,51 @@ fn it_matches_from_three_shards() -> Result<()> {
     weights.save(&folder, SaveOptions::new().max_shard_size(100_000_000))?;
     assert!(folder.path().join("model-00003-of-00003.safetensors").exists());
     assert_matches_pytorch(&verify(folder.path(), 0));
+    Ok(())
+}
+
+#[test]
+fn a_wrong_epsilon_passes_as_a_suspect_and_is_explained() -> Result<()> {
+    let (folder, weights) = bare_folder()?;
+    weights.save(&folder, ())?;
+    let config = folder.path().join("config.json");
+    fs::write(&config, fs::read_to_string(&config)?.replace("1e-05", "1e-06"))?;
+
+    let report = verify(folder.path(), 0);
+    assert_eq!(report["first_suspect"], "model.layers.0");
+    let cause = &report["tensors"][1]["cause"]["message"];
+    assert_eq!(cause, "norm epsilon: the port has 1e-6, and 1e-5 fits");
+
+    let (reference, page) = (data("smollm2-135m-instruct"), folder.path().join("report.html"));
+    let run = |flag: &str| {
+        mlx(&[&"verify", &folder.path(), &reference, &"--dtype=f32", &flag, &"--html", &page])
+    };
+    assert!(run("--strict").exits(1).stdout.contains("The first is model.layers.0\n"));
+    assert!(run("--isolate").exits(0).stdout.contains("is model.layers.0\n"));
+    let html = fs::read_to_string(&page)?;
+    assert!(html.contains("first suspect: model.layers.0") && html.contains("and 1e-5 fits"));
+    Ok(())
+}
+
+#[test]
+fn isolating_traces_two_altered_weights_in_one_run() -> Result<()> {
+    let (folder, file) = bare_folder()?;
+    let mut weights = file.read_all(())?;
+    for layer in [4, 20] {
+        let weight = weights.get_mut(&format!("model.layers.{layer}.self_attn.o_proj.weight"));
+        let weight = weight.unwrap();
+        *weight = weight.t()?;
+    }
+    io::save_weights(&folder, &weights, ())?;
+    let reference = data("smollm2-135m-instruct");
+    let run =
+        mlx(&[&"verify", &folder.path(), &reference, &"--dtype=f32", &"--isolate", &"--json"]);
+    let report = run.exits(1).json();
+    let failed = report["tensors"].as_array().unwrap().iter().filter(|t| t["passed"] == false);
+    let causes: Vec<_> = failed.map(|tensor| tensor["cause"]["message"].as_str()).collect();
+    let expected =
+        [4, 20].map(|n| format!("transposed weight: model.layers.{n}.self_attn.o_proj.weight"));
+    assert_eq!(causes, expected.each_ref().map(|cause| Some(cause.as_str())));
     Ok(())
 }
 
