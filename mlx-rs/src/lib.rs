@@ -26,6 +26,7 @@ extern crate self as mlx_rs;
 mod array;
 #[doc(hidden)]
 pub mod atomic;
+pub mod audio;
 pub mod backend;
 pub mod compare;
 pub mod cpu;

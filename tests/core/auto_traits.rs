@@ -8,6 +8,7 @@ use crate::support::assert_traits;
 
 assert_traits! { [Send + Sync + Unpin + UnwindSafe + RefUnwindSafe]
     Array, Device, DeviceKind, Dtype, ErrorKind, Event, Property, Stream,
+    audio::MelOptions, audio::MelScale,
     backend::Source,
     compare::Activations, compare::Cause, compare::Comparison, compare::DifferenceMap,
     compare::Metrics, compare::Report, compare::Tolerance,

@@ -3,6 +3,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod audio;
 mod bad_axes;
 mod bounds;
 mod call_forms;

@@ -1,5 +1,6 @@
-//! The calls of `fft`, `linalg`, `random` and `fast`.
+//! The calls of `fft`, `audio`, `linalg`, `random` and `fast`.
 
+use mlx_rs::audio::{self, MelOptions, MelScale};
 use mlx_rs::fast::{AttentionOptions, GatedDeltaOptions, RopeOptions};
 use mlx_rs::fft::{
     FftOptions, FftnOptions, FrequencyOptions, IstftOptions, Norm, ShiftOptions, StftOptions,
@@ -52,6 +53,14 @@ pub fn table() -> Vec<Op> {
             let (shape, dtype) = (batch_of(g, &[points / 2 + 1, count]), g.dtype());
             let spectra = g.array_near(&shape, dtype);
             fft::istft(&spectra, points, set(options, window.as_ref(), IstftOptions::window))
+        },
+        hann_window => audio::hann_window(g.integer()),
+        mel_filters => {
+            let scale = g.pick(&[MelScale::Slaney, MelScale::Htk]);
+            let options = MelOptions::new().scale(scale).normalize(g.flag());
+            let options = set(options, maybe(g, Arguments::real), MelOptions::f_min);
+            let options = set(options, maybe(g, Arguments::real), MelOptions::f_max);
+            audio::mel_filters(g.integer(), g.integer(), g.integer(), options)
         },
         unique => {
             let options = set(UniqueOptions::new(), maybe(g, Arguments::integer), UniqueOptions::size);
