@@ -1,5 +1,5 @@
-//! The model examples. `embed` and `classify` download their weights, and are checked block by block
-//! against PyTorch's values from `scripts/fixtures/examples.py`.
+//! The model examples. `embed`, `classify` and `whisper` download their weights, and are checked block
+//! by block against PyTorch's values from `scripts/fixtures/examples.py`.
 
 #![allow(clippy::duplicate_mod, reason = "each example brings its own copy of what they share")]
 
@@ -14,6 +14,10 @@ mod support;
 #[allow(dead_code)]
 #[path = "../../examples/train/main.rs"]
 mod train;
+mod transcription;
+#[allow(dead_code)]
+#[path = "../../examples/whisper/main.rs"]
+mod whisper;
 
 use std::fs;
 use std::path::Path;
