@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::PathBuf;
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, bail};
 use clap::Parser;
 use mlx_rs::io;
 use mlx_rs::nn::{ConvLayout, LoadOptions};
@@ -31,6 +31,9 @@ struct Arguments {
     /// A WAV file, with any number of channels
     #[arg(default_value = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/examples/speech.wav"))]
     audio: PathBuf,
+    /// The language's code, such as `de`. By default the model guesses it
+    #[arg(long)]
+    language: Option<String>,
 }
 
 /// The special tokens and the limit, from `generation_config.json`.
@@ -69,6 +72,17 @@ impl Transcriber {
         let weights = io::load_weights(hub::fetch(MODEL, "model.safetensors")?, ())?;
         nn::load(&mut model, weights, LoadOptions::new().conv_layout(ConvLayout::PyTorch))?;
         Ok(Self { model, config, generation, tokenizer })
+    }
+
+    /// Leaves the model only the language with this code to choose.
+    pub fn set_language(&mut self, code: &str) -> anyhow::Result<()> {
+        let languages = &mut self.generation.lang_to_id;
+        let Some(chosen) = languages.remove_entry(&format!("<|{code}|>")) else {
+            let known = languages.keys().map(|token| token.trim_matches(['<', '|', '>']));
+            bail!("the language {code:?} is not one of {}", Vec::from_iter(known).join(", "));
+        };
+        *languages = BTreeMap::from([chosen]);
+        Ok(())
     }
 
     /// The text of each window of `samples`, which are at [`features::SAMPLE_RATE`].
@@ -117,10 +131,14 @@ impl Transcriber {
 }
 
 fn main() -> anyhow::Result<()> {
-    let Arguments { audio } = Arguments::parse();
+    let Arguments { audio, language } = Arguments::parse();
     let samples =
         wav::read(&audio, features::SAMPLE_RATE).with_context(|| audio.display().to_string())?;
-    for text in Transcriber::download()?.transcribe(&samples) {
+    let mut transcriber = Transcriber::download()?;
+    if let Some(code) = language {
+        transcriber.set_language(&code)?;
+    }
+    for text in transcriber.transcribe(&samples) {
         // The model can spell any byte, and a terminal would obey some.
         println!("{}", text?.replace(char::is_control, " "));
     }

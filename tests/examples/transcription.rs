@@ -60,6 +60,18 @@ fn whisper_writes_pytorchs_text_for_each_window() -> anyhow::Result<()> {
 }
 
 #[test]
+fn whisper_can_be_told_the_language() -> anyhow::Result<()> {
+    let mut transcriber = Transcriber::download()?;
+    let refusal = transcriber.set_language("german").unwrap_err().to_string();
+    assert!(refusal.contains("\"german\" is not one of af, am"), "{refusal}");
+    transcriber.set_language("de")?;
+    let features = features::log_mel(&speech()?, transcriber.config.num_mel_bins)?;
+    // `generation_config.json` gives German this token.
+    assert_eq!(transcriber.decode(&features)?[1], 50261);
+    Ok(())
+}
+
+#[test]
 fn whisper_windows_end_in_pauses_and_lose_nothing() {
     let mut samples = vec![0.5; 70 * SAMPLE_RATE];
     for pause in [10, 27, 55] {
