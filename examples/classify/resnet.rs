@@ -4,11 +4,11 @@ use mlx_rs::compare::tap;
 use mlx_rs::nn::{BatchNorm, Conv2d, ConvOptions, Linear, MaxPool2d, Module, PoolOptions, relu};
 use mlx_rs::prelude::*;
 
-#[derive(Tree)]
+#[derive(Clone, Tree)]
 pub struct ResNet {
     conv1: Conv2d,
     bn1: BatchNorm,
-    maxpool: MaxPool2d,
+    pub maxpool: MaxPool2d,
     layer1: [Block; 2],
     layer2: [Block; 2],
     layer3: [Block; 2],
@@ -47,7 +47,7 @@ impl ResNet {
     }
 }
 
-#[derive(Tree)]
+#[derive(Clone, Tree)]
 struct Block {
     conv1: Conv2d,
     bn1: BatchNorm,

@@ -1,7 +1,7 @@
 //! BERT's encoder, with the names that transformers gives its weights.
 
 use mlx_rs::compare::tap;
-use mlx_rs::nn::{Embedding, LayerNorm, LayerNormOptions, Linear};
+use mlx_rs::nn::{Activation, Embedding, LayerNorm, LayerNormOptions, Linear};
 use mlx_rs::prelude::*;
 use serde::Deserialize;
 
@@ -23,7 +23,7 @@ impl Config {
     }
 }
 
-#[derive(Tree)]
+#[derive(Clone, Tree)]
 pub struct Bert {
     embeddings: Embeddings,
     #[tree(rename = "encoder.layer")]
@@ -56,7 +56,7 @@ impl Bert {
     }
 }
 
-#[derive(Tree)]
+#[derive(Clone, Tree)]
 struct Embeddings {
     word_embeddings: Embedding,
     position_embeddings: Embedding,
@@ -74,7 +74,7 @@ impl Embeddings {
     }
 }
 
-#[derive(Tree)]
+#[derive(Clone, Tree)]
 struct Layer {
     #[tree(rename = "attention.self")]
     attention: Attention,
@@ -82,6 +82,7 @@ struct Layer {
     attention_output: Output,
     #[tree(rename = "intermediate.dense")]
     intermediate: Linear,
+    activation: Activation,
     output: Output,
 }
 
@@ -94,17 +95,18 @@ impl Layer {
             attention: Attention { query: square()?, key: square()?, value: square()?, heads },
             attention_output: Output { dense: square()?, norm: config.norm()? },
             intermediate: Linear::new(hidden, wide, ())?,
+            activation: Activation::Gelu,
             output: Output { dense: Linear::new(wide, hidden, ())?, norm: config.norm()? },
         })
     }
 
     fn forward(&self, x: &Array, mask: &Array) -> Result<Array> {
         let x = self.attention_output.forward(&self.attention.forward(x, mask)?, x)?;
-        self.output.forward(&nn::gelu(&self.intermediate.forward(&x)?)?, &x)
+        self.output.forward(&self.activation.forward(&self.intermediate.forward(&x)?)?, &x)
     }
 }
 
-#[derive(Tree)]
+#[derive(Clone, Tree)]
 struct Attention {
     query: Linear,
     key: Linear,
@@ -121,7 +123,7 @@ impl Attention {
     }
 }
 
-#[derive(Tree)]
+#[derive(Clone, Tree)]
 struct Output {
     dense: Linear,
     #[tree(rename = "LayerNorm")]
