@@ -1,6 +1,6 @@
 //! ResNet-18, with the names that timm gives its weights.
 
-use mlx_rs::compare::tap;
+use mlx_rs::compare::tapped;
 use mlx_rs::nn::{BatchNorm, Conv2d, ConvOptions, Linear, MaxPool2d, Module, PoolOptions, relu};
 use mlx_rs::prelude::*;
 
@@ -35,13 +35,11 @@ impl ResNet {
 
     /// Maps `[batch, height, width, 3]` to the logits of each class.
     pub fn forward(&self, images: &Array) -> Result<Array> {
-        let mut x =
-            self.maxpool.forward(&relu(&self.bn1.forward(&self.conv1.forward(images)?)?)?)?;
-        tap("block.0", &x);
+        let stem = relu(&self.bn1.forward(&self.conv1.forward(images)?)?)?;
+        let mut x = tapped("block.0", self.maxpool.forward(&stem)?);
         let blocks = [&self.layer1, &self.layer2, &self.layer3, &self.layer4].into_iter().flatten();
         for (number, block) in (1..).zip(blocks) {
-            x = block.forward(&x)?;
-            tap(format_args!("block.{number}"), &x);
+            x = tapped(format_args!("block.{number}"), block.forward(&x)?);
         }
         self.fc.forward(&x.mean([1, 2])?)
     }

@@ -1,6 +1,6 @@
 //! BERT's encoder, with the names that transformers gives its weights.
 
-use mlx_rs::compare::tap;
+use mlx_rs::compare::tapped;
 use mlx_rs::nn::{Activation, Embedding, LayerNorm, LayerNormOptions, Linear};
 use mlx_rs::prelude::*;
 use serde::Deserialize;
@@ -46,11 +46,9 @@ impl Bert {
     /// Maps `[batch, length]` ids to `[batch, length, hidden]`. `is_token` is false for padding.
     pub fn forward(&self, ids: &Array, is_token: &Array) -> Result<Array> {
         let mask = is_token.expand_dims([1, 2])?;
-        let mut x = self.embeddings.forward(ids)?;
-        tap("block.0", &x);
+        let mut x = tapped("block.0", self.embeddings.forward(ids)?);
         for (number, layer) in (1..).zip(&self.layers) {
-            x = layer.forward(&x, &mask)?;
-            tap(format_args!("block.{number}"), &x);
+            x = tapped(format_args!("block.{number}"), layer.forward(&x, &mask)?);
         }
         Ok(x)
     }

@@ -1,6 +1,6 @@
 //! Whisper's encoder and decoder, with the names that transformers gives their weights.
 
-use mlx_rs::compare::tap;
+use mlx_rs::compare::tapped;
 use mlx_rs::nn::{
     Activation, Conv1d, ConvOptions, Embedding, KvCache, LayerNorm, Linear, LinearOptions,
 };
@@ -240,9 +240,4 @@ impl FeedForward {
         let hidden = self.fc1.forward(&self.final_layer_norm.forward(x)?)?;
         self.fc2.forward(&self.activation.forward(&hidden)?)
     }
-}
-
-fn tapped(name: impl std::fmt::Display, array: Array) -> Array {
-    tap(name, &array);
-    array
 }

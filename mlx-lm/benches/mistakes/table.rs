@@ -51,7 +51,7 @@ pub const SMOLLM2: &[Mistake<Model>] = mistakes! {
         |m| swap(m, "model.layers.8.self_attn", ["k_proj", "v_proj"]);
     "gate and up weights swapped", "model.layers.15", [wrong_weight],
         |m| swap(m, "model.layers.15.mlp", ["gate_proj", "up_proj"]);
-    "the last norm's weight off by one", "model.norm", [channel_scale],
+    "the last norm's weight off by one", "model.norm", [channel_scale, wrong_weight],
         |m| weight(m, "model.norm.weight", |w| w + 1.0);
 };
 
@@ -101,7 +101,7 @@ pub const MINILM: &[Mistake<MiniLm>] = mistakes! {
         |m| copy(m, "encoder.layer.2.output.dense.weight", "encoder.layer.3.output.dense.weight");
     "a missing query bias", "block.2", [channel_offset],
         |m| weight(m, "encoder.layer.1.attention.self.query.bias", Array::zeros_like);
-    "a norm's weight off by one", "block.3", [channel_scale],
+    "a norm's weight off by one", "block.3", [channel_scale, wrong_weight],
         |m| weight(m, "encoder.layer.2.output.LayerNorm.weight", |w| w + 1.0);
     "no token type embedding", "block.0", [channel_offset, wrong_weight],
         |m| weight(m, "embeddings.token_type_embeddings.weight", Array::zeros_like);
@@ -110,7 +110,7 @@ pub const MINILM: &[Mistake<MiniLm>] = mistakes! {
 pub const RESNET: &[Mistake<ResNet>] = mistakes! {
     "batch norm epsilon 1e-3", "block.4", [epsilon],
         |m| plant::batch_norm_eps(m, "layer2.1", 1e-3);
-    "batch norm left in training mode", "block.6", [],
+    "batch norm left in training mode", "block.6", [training_mode],
         |m| parts(m, "layer3.1", |_| Ok(Mode::Train));
     "a kernel's height and width swapped", "block.5", [transposed_weight],
         |m| weight(m, "layer3.0.conv2.weight", |w| w.swapaxes(1, 2));
