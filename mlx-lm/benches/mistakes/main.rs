@@ -84,7 +84,8 @@ fn run<P: Port>(
             let alarm = report.first_suspect().map(|at| format!("**suspect** `{}`", at.name()));
             totals.right_ports += 1;
             totals.false_alarms += usize::from(alarm.is_some());
-            cells.push(alarm.unwrap_or_else(|| "no suspect".to_owned()));
+            let remark = if report.passed() { "" } else { ", but fails the limits" };
+            cells.push(alarm.unwrap_or_else(|| format!("no suspect{remark}")));
         }
         println!("| {} | {RIGHT_PORT} | | {} |", P::NAME, cells.join(" | "));
     }

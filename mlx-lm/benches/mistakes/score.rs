@@ -2,9 +2,12 @@
 
 use std::fmt;
 
-use mlx_rs::compare::{Comparison, Report};
+use mlx_rs::compare::{Cause, Comparison, Report};
 
 use crate::table::Mistake;
+
+/// How the hint starts that the checker gives when it finds nothing. It earns no credit.
+const LAST_RESORT: &str = "no change of a setting helps";
 
 /// What the checker made of one mistake.
 pub struct Outcome {
@@ -13,7 +16,7 @@ pub struct Outcome {
     /// Whether the default limits alone would have let the mistake through.
     passes: bool,
     /// `cause` or `hint`, and its kind, at the first suspect.
-    explanation: Option<(&'static str, String)>,
+    explanation: Option<(&'static str, &'static str)>,
     is_explained: bool,
     /// Confirmed causes of a wrong kind, at any tensor.
     false_causes: Vec<String>,
@@ -21,35 +24,36 @@ pub struct Outcome {
 
 impl Outcome {
     pub fn new<P>(mistake: &Mistake<P>, report: &Report) -> Self {
-        let is_right = |kind: &String| mistake.kinds.contains(&kind.as_str());
+        let is_right = |kind| mistake.kinds.contains(&kind);
         let suspect = report.first_suspect();
         let is_placed = suspect.is_some_and(|tensor| tensor.name() == mistake.layer);
-        let explanation =
-            ["cause", "hint"].into_iter().find_map(|field| Some((field, kind(suspect?, field)?)));
+        let explanation = suspect.and_then(explanation);
         let false_causes = report.tensors().iter().filter_map(|tensor| {
-            let kind = kind(tensor, "cause").filter(|kind| !is_right(kind))?;
+            let kind = tensor.cause().map(Cause::kind).filter(|&kind| !is_right(kind))?;
             Some(format!("`{kind}` at `{}`", tensor.name()))
         });
         Self {
             suspect: suspect.map(|tensor| tensor.name().to_owned()),
             is_placed,
             passes: report.passed(),
-            is_explained: is_placed && explanation.as_ref().is_some_and(|(_, kind)| is_right(kind)),
+            is_explained: is_placed && explanation.is_some_and(|(_, kind)| is_right(kind)),
             explanation,
             false_causes: false_causes.collect(),
         }
     }
 }
 
-fn kind(tensor: &Comparison, field: &str) -> Option<String> {
-    let json = serde_json::to_value(tensor).expect("a comparison serializes");
-    json[field]["kind"].as_str().map(str::to_owned)
+fn explanation(tensor: &Comparison) -> Option<(&'static str, &'static str)> {
+    let hint = tensor.hint().filter(|hint| !hint.to_string().starts_with(LAST_RESORT));
+    let cause = tensor.cause().map(|cause| ("cause", cause.kind()));
+    cause.or(hint.map(|hint| ("hint", hint.kind())))
 }
 
 impl fmt::Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.suspect {
-            None => f.write_str("hidden")?,
+            None if self.passes => f.write_str("hidden")?,
+            None => f.write_str("fails the limits, with no suspect")?,
             Some(_) if self.is_placed => f.write_str("placed")?,
             Some(name) => write!(f, "**misplaced** at `{name}`")?,
         }
@@ -78,7 +82,7 @@ impl Totals {
     pub fn add(&mut self, outcome: &Outcome) {
         self.planted += 1;
         self.placed += usize::from(outcome.is_placed);
-        self.hidden += usize::from(outcome.suspect.is_none());
+        self.hidden += usize::from(outcome.suspect.is_none() && outcome.passes);
         self.within_limits += usize::from(outcome.passes);
         self.explained += usize::from(outcome.is_explained);
         self.false_causes += outcome.false_causes.len();
