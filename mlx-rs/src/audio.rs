@@ -19,7 +19,7 @@ use crate::ops;
 use crate::options::options;
 
 /// A bank is computed on the host, so its size is bounded. Whisper's has 16,080 weights.
-const MOST_WEIGHTS: i64 = 1 << 25;
+const MAX_WEIGHTS: i64 = 1 << 25;
 
 /// The periodic Hann window, in `Float32`, as `torch.hann_window` gives it.
 ///
@@ -128,8 +128,8 @@ pub fn mel_filters(
     let bins = n_fft / 2 + 1;
     let size = i64::from(n_mels) * i64::from(bins);
     ensure!(
-        size <= MOST_WEIGHTS,
-        "mel_filters: {n_mels} filters of {bins} frequencies are more than {MOST_WEIGHTS} weights"
+        size <= MAX_WEIGHTS,
+        "mel_filters: {n_mels} filters of {bins} frequencies are more than {MAX_WEIGHTS} weights"
     );
 
     let mut weights = Vec::new();

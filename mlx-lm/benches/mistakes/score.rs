@@ -6,9 +6,6 @@ use mlx_rs::compare::{Cause, Comparison, Report};
 
 use crate::table::Mistake;
 
-/// How the hint starts that the checker gives when it finds nothing. It earns no credit.
-const LAST_RESORT: &str = "no change of a setting helps";
-
 /// What the checker made of one mistake.
 pub struct Outcome {
     suspect: Option<String>,
@@ -44,7 +41,7 @@ impl Outcome {
 }
 
 fn explanation(tensor: &Comparison) -> Option<(&'static str, &'static str)> {
-    let hint = tensor.hint().filter(|hint| !hint.to_string().starts_with(LAST_RESORT));
+    let hint = tensor.hint().filter(|hint| hint.kind() != "unexplained");
     let cause = tensor.cause().map(|cause| ("cause", cause.kind()));
     cause.or(hint.map(|hint| ("hint", hint.kind())))
 }

@@ -264,6 +264,11 @@ fn weights(trials: &mut Trials<'_>) -> Result<()> {
             let cause = Cause::TransposedWeight { weight: weight.clone() };
             trials.attempt(vec![(site, Setting::Weight(transposed))], cause)?;
         }
+        if own.ndim() >= 3 {
+            let reversed = own.flip(Vec::from_iter(1..own.ndim() as i32 - 1))?;
+            let cause = Cause::WrongWeight { weight: weight.clone(), remedy: "reversed".into() };
+            trials.attempt(vec![(site, Setting::Weight(reversed))], cause)?;
+        }
         for (other_site, other) in rivals(&trials.layer, site, own).into_iter().take(MAX_SWAPS) {
             if (trials.layer.sites.start..site).contains(&other_site) {
                 continue;
@@ -316,5 +321,5 @@ fn by_elimination(layer: &Layer<'_>, earlier: Option<&Hint>) -> Result<Option<Hi
     }
     let message = "no change of a setting helps, which leaves a wrong weight or bias, or a step that \
                    is missing or different";
-    Ok(Some(Hint::new("wrong_weight", message)))
+    Ok(Some(Hint::new("unexplained", message)))
 }

@@ -20,7 +20,8 @@ pub struct Hint {
 }
 
 impl Hint {
-    /// The [kind](Cause::kind) of cause that it points to first.
+    /// The [kind](Cause::kind) of cause that it points to first, or else `training_mode` or
+    /// `unexplained`.
     pub fn kind(&self) -> &'static str {
         self.kind
     }

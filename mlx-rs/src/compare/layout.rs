@@ -84,19 +84,19 @@ impl Layouts {
             }
         }
 
-        let rank = actual.shape().len();
-        if best.0 < RELATED {
-            let Some(axes) = best.1 else {
-                return Ok((!is_same_shape).then_some(Layout::Reshaped));
-            };
-            self.usual.insert(rank, axes.clone());
-            return Ok(Some(Layout::Permuted { axes: axes.clone() }));
-        }
+        let (rank, (error, closest)) = (actual.shape().len(), best);
         // A wrong layer fails in any layout. The likeliest one still lets it be measured and
         // isolated: that of the tensors before it, or else channels last.
-        let last = rank as i32 - 1;
-        let channels_last = || [0, last].into_iter().chain(1..last).collect();
-        let axes = self.usual.get(&rank).cloned().or_else(|| (!is_same_shape).then(channels_last));
-        Ok(axes.filter(|axes| orders.contains(axes)).map(|axes| Layout::Permuted { axes }))
+        let channels_last = || [0, rank as i32 - 1].into_iter().chain(1..rank as i32 - 1).collect();
+        let usual = self.usual.get(&rank).cloned().or_else(|| (!is_same_shape).then(channels_last));
+        let usual = usual.filter(|axes| orders.contains(axes));
+        // The margin allows for the sampling.
+        let is_confirmed = error <= 2.0 * tolerance.max_relative_l2();
+        if !is_confirmed && (usual.is_some() || error >= RELATED) {
+            return Ok(usual.map(|axes| Layout::Permuted { axes }));
+        }
+        let Some(axes) = closest else { return Ok((!is_same_shape).then_some(Layout::Reshaped)) };
+        self.usual.insert(rank, axes.clone());
+        Ok(Some(Layout::Permuted { axes: axes.clone() }))
     }
 }

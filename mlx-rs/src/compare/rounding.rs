@@ -4,9 +4,12 @@ use super::Metrics;
 use crate::dtype::Dtype;
 use crate::io::TensorInfo;
 
-/// How many times a right layer may multiply the largest error before it. A norm does this when it
-/// scales down a few huge channels that had made the error look small.
-const GROWTH: f64 = 16.0;
+/// How many times a right layer may multiply the largest error before it, as a norm does when it
+/// scales down a few huge channels that had made the error look small. Right ports stay under 3.
+const GROWTH: f64 = 8.0;
+/// Errors above this come from 16-bit rounding, and leave less room before they hide any mistake.
+const COARSE: f64 = 1e-4;
+const COARSE_GROWTH: f64 = 5.0;
 
 /// Whether one tensor's error is explained.
 #[derive(Clone, Copy, Debug, Default)]
@@ -35,9 +38,10 @@ impl Rounding {
         let before = self.settled.max(self.inherited);
         let floor = floor(actual).zip(floor(expected)).map(|(a, e)| a.max(e));
         let limit = match floor {
+            Some(floor) if self.settled > COARSE => floor.max(COARSE_GROWTH * before),
             Some(floor) => floor.max(GROWTH * before),
             // After coarse rounding, an integer such as the likeliest token may be any other.
-            None if before > 1e-4 => f64::INFINITY,
+            None if before > COARSE => f64::INFINITY,
             None => 0.0,
         };
         let Some(metrics) = metrics else { return Judgement { limit, is_suspect: true } };
@@ -69,7 +73,7 @@ fn floor(tensor: &TensorInfo) -> Option<f64> {
         _ if is_packed => Some(0.25),
         Dtype::Bfloat16 => Some(4e-2),
         Dtype::Float16 => Some(5e-3),
-        Dtype::Float32 | Dtype::Complex64 => Some(1e-5),
+        Dtype::Float32 | Dtype::Complex64 => Some(5e-6),
         Dtype::Float64 => Some(1e-12),
         _ => None,
     }

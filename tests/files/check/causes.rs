@@ -87,10 +87,10 @@ fn running_a_block_again_confirms_its_mistake() -> Result<()> {
             edited("mlp_norm.weight", |w, _| w - 1.0),
             "wrong weight: blocks.1.mlp_norm.weight fits when 1 is added to it",
         ),
-        (edited("up.weight", |_, all| Ok(all["blocks.2.up.weight"].clone())), "hint: wrong_weight"),
-        (edited("up.bias", |bias, _| bias * 0.0), "hint: wrong_weight"),
+        (edited("up.weight", |_, all| &all["blocks.2.up.weight"] * 1.0), "hint: wrong_weight"),
+        (edited("up.bias", |bias, _| bias * 0.0), "hint: unexplained"),
         // Nothing that is tried is this function, though some come close.
-        (with_activation(Activation::Elu { alpha: 0.1 }), "hint: wrong_weight"),
+        (with_activation(Activation::Elu { alpha: 0.1 }), "hint: unexplained"),
     ];
     for (model, expected) in cases {
         let report = model?.check_blocks(CompareOptions::new())?;
