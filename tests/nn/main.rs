@@ -15,4 +15,6 @@ mod operators;
 mod optimizers;
 mod refusals;
 mod released;
+mod scans;
+mod sinks;
 mod training;

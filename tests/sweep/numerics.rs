@@ -1,4 +1,4 @@
-//! The calls of `fft`, `audio`, `linalg`, `random` and `fast`.
+//! The calls of `fft`, `audio`, `linalg`, `random` and `fast`, and the scans of `nn`.
 
 use mlx_rs::audio::{self, MelOptions, MelScale};
 use mlx_rs::fast::{AttentionOptions, GatedDeltaOptions, RopeOptions};
@@ -108,6 +108,20 @@ pub fn table() -> Vec<Op> {
         rope => rope(g),
         attention => attention(g),
         gated_delta_update => gated_delta_update(g),
+        selective_scan => {
+            let [x, b, c, dt, _] = recurrence_inputs(g);
+            let (heads, dtype) = (dt.shape().last().copied().unwrap_or(1), g.float_dtype());
+            nn::selective_scan(&x, &dt, &g.array_near(&[heads], dtype), &b, &c, None)
+        },
+        gated_delta_rule => {
+            let [v, q, k, decay, beta] = recurrence_inputs(g);
+            nn::gated_delta_rule(&q, &k, &v, &decay, &beta, None)
+        },
+        ssm_conv => {
+            let ([batch, steps, channels, taps], dtype) = ([(); 4].map(|()| length(g)), g.dtype());
+            let x = g.array_near(&[batch, steps, channels], dtype);
+            nn::ssm_conv(&x, &g.array_near(&[channels, taps], dtype), None)
+        },
     };
     [fourier, plain, halves, others].into_iter().flatten().collect()
 }
@@ -148,6 +162,15 @@ fn gated_delta_update(g: &mut Arguments) -> Result<(Array, Array)> {
     let mask = maybe(g, |g| g.array_near(&shape[..2], Dtype::Bool));
     let options = set(GatedDeltaOptions::new(), mask.as_ref(), GatedDeltaOptions::mask);
     fast::gated_delta_update(&q, &k, &v, &gates, &beta, options)
+}
+
+/// Values, two inputs for each group, and two gates. The longest take two chunks.
+fn recurrence_inputs(g: &mut Arguments) -> [Array; 5] {
+    let [batch, groups, sharing] = [(); 3].map(|()| g.between(1, 2));
+    let (steps, dtype) = (g.pick(&[0, 1, 2, 3, 5, 65]), g.float_dtype());
+    let values = [batch, steps, groups * sharing, length(g)];
+    let keys = [batch, steps, groups, length(g)];
+    [&values[..], &keys, &keys, &values[..3], &values[..3]].map(|shape| g.array_near(shape, dtype))
 }
 
 fn scaling(g: &mut Arguments) -> Norm {

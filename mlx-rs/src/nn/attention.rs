@@ -5,7 +5,7 @@ use super::support::{check_shape, check_sizes, float_dtype, product, widen};
 use super::{Linear, LinearOptions};
 use crate::error::{Result, ensure};
 use crate::fast::{self, Mask};
-use crate::ops::select;
+use crate::ops::{self, select};
 use crate::options::options;
 use crate::{Array, Dtype, Tree};
 
@@ -111,13 +111,17 @@ options! {
         alibi_slopes: &'a Array,
         /// Squashes each scaled score to `softcap · tanh(score / softcap)`, before slopes and mask.
         softcap: f32,
+        /// One extra score for each query head, which takes a share of the softmax and has no value.
+        /// It is not scaled, capped or masked.
+        sinks: &'a Array,
     }
 }
 
-/// [`fast::scaled_dot_product_attention`] with ALiBi and logit soft-capping.
+/// [`fast::scaled_dot_product_attention`] with ALiBi and logit soft-capping. The values may differ in
+/// width from the keys.
 ///
-/// With neither it is that function. With either it is composed of plain operations, and holds all
-/// `[batch, heads, queries, keys]` scores in `float32`.
+/// With neither it is that function, and sinks are rounded to the dtype of `q`. With either it is
+/// composed of plain operations, and holds all `[batch, heads, queries, keys]` scores in `float32`.
 pub fn attention<'a>(
     q: &Array,
     k: &Array,
@@ -126,8 +130,18 @@ pub fn attention<'a>(
     options: impl Into<AttentionOptions<'a>>,
 ) -> Result<Array> {
     let options = options.into();
+    if let (Some(sinks), &[_, heads, _, _]) = (options.sinks, q.shape()) {
+        check_shape("attention", "the sinks", sinks, &[heads])?;
+        ensure!(sinks.dtype().is_float(), "attention: the sinks {} must be float", sinks.summary());
+    }
     if options.alibi_slopes.is_none() && options.softcap.is_none() {
-        return fast::scaled_dot_product_attention(q, k, v, scale, options.mask);
+        // MLX refuses sinks that are wider than the result.
+        let sinks = options.sinks.map(|sinks| sinks.astype(float_dtype(q))).transpose()?;
+        let mut fused = fast::AttentionOptions::from(options.mask);
+        if let Some(sinks) = &sinks {
+            fused = fused.sinks(sinks);
+        }
+        return fast::scaled_dot_product_attention(q, k, v, scale, fused);
     }
     attend(q, k, v, scale, &options).map_err(|error| {
         error.context(format_args!(
@@ -169,7 +183,14 @@ fn attend(
         Mask::Causal => masked(scores, &causal_mask(queries, keys)?)?,
         Mask::Array(mask) => masked(scores, mask)?,
     };
-    let attended = scores.softmax(-1)?.reshape([batch, key_heads, run, keys])?.matmul(v)?;
+    let shares = match options.sinks {
+        None => scores.softmax(-1)?,
+        Some(sinks) => {
+            let sinks = sinks.reshape([heads, 1, 1])?.broadcast_to([batch, heads, queries, 1])?;
+            ops::concatenate([scores, sinks], -1)?.softmax(-1)?.get((.., .., .., ..keys))?
+        }
+    };
+    let attended = shares.reshape([batch, key_heads, run, keys])?.matmul(v)?;
     attended.reshape([batch, heads, queries, value_width])?.astype(float_dtype(q))
 }
 
