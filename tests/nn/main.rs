@@ -5,6 +5,7 @@ mod support;
 
 mod behaviour;
 mod call_forms;
+mod experts;
 mod frozen_state;
 mod harness;
 mod layers;

@@ -10,7 +10,7 @@ use crate::nn::Dropout;
 use crate::nn::stamp::Stamp;
 use crate::nn::support::join;
 use crate::options::options;
-use crate::{Array, Tree, tree};
+use crate::{Tree, tree};
 
 const STAMP: Stamp = Stamp { content: "LoRA adapters", version: 1 };
 
@@ -71,7 +71,7 @@ fn read(
         let scale = options.scale.or(scales.get(path).copied()).filter(|scale| scale.is_finite());
         match (factors, scale) {
             ([None, None], _) => {}
-            ([Some(lora_a), Some(lora_b)], Some(scale)) if fits(layer, &lora_a, &lora_b) => {
+            ([Some(lora_a), Some(lora_b)], Some(scale)) if layer.fits(&lora_a, &lora_b) => {
                 let adapter = Adapter { lora_a, lora_b, scale, dropout: dropout.clone() };
                 adapters.insert(path.to_owned(), adapter);
             }
@@ -97,12 +97,4 @@ fn recorded_scales(file: &Checkpoint, options: &LoadOptions) -> Result<BTreeMap<
     let scales = file.metadata().get(SCALES).and_then(io::Value::as_str).unwrap_or_default();
     serde_json::from_str(scales)
         .map_err(|error| Error::new(ErrorKind::InvalidFile, error).context(SCALES))
-}
-
-fn fits(layer: &Adaptable, lora_a: &Array, lora_b: &Array) -> bool {
-    let (Ok([rows, rank]), Ok([inner, columns])) = (lora_a.dims(), lora_b.dims()) else {
-        return false;
-    };
-    let are_floats = lora_a.dtype().is_float() && lora_b.dtype().is_float();
-    are_floats && rank == inner && layer.outer_dims().is_ok_and(|dims| dims == [rows, columns])
 }

@@ -1,8 +1,9 @@
 //! Low-rank adaptation (Hu et al., 2021): fine-tuning by small corrections to frozen weights.
 //!
-//! An adapter lives inside its [`Linear`](super::Linear) or [`Embedding`](super::Embedding), dense
-//! or quantized, so a model needs no code for it. It adds the `float32` parameters `lora_a` and
-//! `lora_b`, named and shaped as in mlx-lm, and the layer's own paths stay as they were.
+//! An adapter lives inside its [`Linear`](super::Linear), [`Embedding`](super::Embedding) or
+//! [`SwitchLinear`](super::SwitchLinear), dense or quantized, so a model needs no code for it. It
+//! adds the `float32` parameters `lora_a` and `lora_b`, named and shaped as in mlx-lm, and the
+//! layer's own paths stay as they were.
 //!
 //! ```
 //! use mlx_rs::nn::lora::{self, LoraOptions};
@@ -19,7 +20,7 @@ mod adapter;
 mod file;
 
 pub(super) use adapter::Adaptable;
-use adapter::Adapter;
+use adapter::{Adapter, Kind};
 pub use file::{LoadOptions, load, save};
 
 use super::parameters::replace_nodes;
@@ -36,6 +37,9 @@ options! {
         scale: f64 = 20.0,
         /// The probability of dropout on the way through the adapter. The default is 0.
         dropout: f64 = 0.0,
+        /// Whether a [`SwitchLinear`](super::SwitchLinear) can be chosen too. Each of its experts
+        /// then gets factors of its own. Off by default.
+        experts: bool = false,
     }
 }
 
@@ -49,7 +53,8 @@ options! {
 }
 
 /// Gives an adapter to each linear or embedding layer whose path `choose` accepts, freezes
-/// everything but adapters, and returns how many it added.
+/// everything but adapters, and returns how many it added. Layers of experts are offered to
+/// `choose` only with [`LoraOptions::experts`].
 ///
 /// It is an error, which changes nothing, if no layer is chosen or a chosen one has an adapter.
 pub fn attach(
@@ -62,7 +67,8 @@ pub fn attach(
     ensure!(rank > 0, "lora: the rank must be positive, not {rank}");
     ensure!(scale.is_finite(), "lora: the scale must be finite, not {scale}");
     install(model, &mut |path, layer| {
-        choose(path).then(|| layer.fresh_adapter(&options)).transpose()
+        let is_offered = options.experts || layer.kind != Kind::Experts;
+        (is_offered && choose(path)).then(|| layer.fresh_adapter(&options)).transpose()
     })
 }
 
@@ -84,7 +90,10 @@ fn install(model: &mut dyn Tree, make: &mut Maker<'_>) -> Result<usize> {
         adapted.adapter = Some(adapter);
         Ok(Some(adapted))
     })?;
-    ensure!(count > 0, "lora: no linear or embedding layer was chosen");
+    ensure!(
+        count > 0,
+        "lora: no linear or embedding layer was chosen, nor any experts with LoraOptions::experts"
+    );
     super::freeze(model);
     tree::for_each_node_mut(model, |_, adapter: &mut Adapter| {
         super::unfreeze(adapter);
