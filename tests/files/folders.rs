@@ -142,6 +142,27 @@ fn a_variant_is_loaded_only_on_request() -> Result<()> {
 }
 
 #[test]
+fn pickles_get_advice_however_they_are_named_and_split() -> Result<()> {
+    let shard = "pytorch_model-00001-of-00002.bin";
+    for name in
+        [shard, "diffusion_pytorch_model.fp16.bin", "adapter_model.bin", "consolidated.00.pth"]
+    {
+        let folder = tempdir()?;
+        let index = folder.path().join("pytorch_model.bin.index.json");
+        fs::write(folder.path().join(name), b"PK\x03\x04, as torch.save starts a file")?;
+        write_index(&index, &[("w", name)])?;
+        for path in [folder.path(), &index] {
+            assert_error(load_weights(path, ()), &[name, "PyTorch pickle", "save_file"]);
+        }
+    }
+    let folder = tempdir()?;
+    fs::write(folder.path().join("ggml-tiny.bin"), "")?;
+    let message = load_weights(folder.path(), ()).unwrap_err().to_string();
+    assert!(message.ends_with("npz or npy file"), "{message}");
+    Ok(())
+}
+
+#[test]
 fn a_folder_of_several_checkpoints_is_never_guessed_at() -> Result<()> {
     let folder = tempdir()?;
     assert_error(load_weights(folder.path(), ()), &["has no safetensors, GGUF, npz or npy file"]);

@@ -328,3 +328,21 @@ fn a_split_gguf_whose_save_stops_between_renames_is_an_error() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_gguf_that_ggml_would_refuse_is_not_written() -> Result<()> {
+    let folder = tempdir()?;
+    let path = folder.path().join("m.gguf");
+    let save = |name: &str, shape: &[i32]| {
+        let tensors = Weights::from([(name.to_owned(), ops::ones(shape, Dtype::Float32)?)]);
+        save_weights(&path, &tensors, ())
+    };
+    let longest = "n".repeat(63);
+    save(&longest, &[1, 2, 1, 2])?;
+    assert_error(save(&"n".repeat(64), &[2]), &["m.gguf", "64 bytes", "allows 63"]);
+    assert_error(save(&"é".repeat(32), &[2]), &["64 bytes"]);
+    assert_error(save("patches", &[1, 2, 1, 2, 1]), &["\"patches\" has 5 axes", "allows 4"]);
+    assert_eq!(load_weights(&path, ())?[&longest].shape(), [1, 2, 1, 2]);
+    assert_eq!(fs::read_dir(&folder)?.count(), 1);
+    Ok(())
+}

@@ -68,6 +68,17 @@ impl FromStr for Format {
 pub(super) const PYTORCH_ADVICE: &str = "is a PyTorch pickle, which only Python can read; \
     save it again with `safetensors.torch.save_file`";
 
+/// Whether a file is named as PyTorch's pickled weights are. Other programs use `.bin` too.
+pub(super) fn is_named_like_pickle(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
+    match name.rsplit_once('.') {
+        _ if name.starts_with('.') => false,
+        Some((stem, "bin")) => stem.contains("pytorch_model") || stem.starts_with("adapter_model"),
+        Some((_, "pt" | "pth" | "ckpt")) => true,
+        _ => false,
+    }
+}
+
 /// An error that says what a file is, if its `start` shows it to be a common stand-in for weights.
 pub(super) fn refuse_impostor(start: &[u8]) -> Result<()> {
     let text = String::from_utf8_lossy(start).to_ascii_lowercase();

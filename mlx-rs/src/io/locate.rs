@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::format::{PYTORCH_ADVICE, cut_short, refuse_impostor, refuse_text};
+use super::format::{
+    PYTORCH_ADVICE, cut_short, is_named_like_pickle, refuse_impostor, refuse_text,
+};
 use super::index::Index;
 use super::source::{Contents, Source};
 use super::text::{Few, at, damaged, not_found, printable, shown};
@@ -59,6 +61,10 @@ pub(super) fn open_file(path: &Path, format: Option<Format>) -> Result<(Format, 
             refuse_text(&start)?;
         }
         let format = match (format, signed) {
+            // A pickle is a zip archive, like npz. The index of sharded pickles leads here.
+            (Some(Format::Safetensors), Some(Format::Npz)) if is_named_like_pickle(path) => {
+                return Err(damaged!("{PYTORCH_ADVICE}"));
+            }
             (Some(wanted), Some(found)) if wanted != found => {
                 return Err(damaged!("holds {found}, not {wanted}"));
             }
@@ -261,13 +267,14 @@ fn choose(folder: &Path, options: &OpenOptions) -> Result<Family> {
     }
 
     let wanted = options.format.map_or("safetensors, GGUF, npz or npy", Format::extension);
-    Err(at(folder)(not_found(match &options.variant {
-        Some(variant) if !passed_over.is_empty() => {
+    let entries = fs::read_dir(folder).map_err(at(folder))?.flatten();
+    let names = entries.map(|entry| PathBuf::from(entry.file_name()));
+    let pickle = names.filter(|name| is_named_like_pickle(name)).min();
+    Err(at(folder)(not_found(match (&options.variant, pickle) {
+        (Some(variant), _) if !passed_over.is_empty() => {
             format!("has no variant \"{}\", only {}", printable(variant), Few(&passed_over))
         }
-        _ if folder.join("pytorch_model.bin").exists() => {
-            format!("has no {wanted} file, and pytorch_model.bin {PYTORCH_ADVICE}")
-        }
+        (_, Some(name)) => format!("has no {wanted} file, and {} {PYTORCH_ADVICE}", shown(&name)),
         _ => format!("has no {wanted} file"),
     })))
 }

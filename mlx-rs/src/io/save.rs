@@ -108,6 +108,9 @@ fn check(tensors: &[TensorInfo], format: Format, options: &SaveOptions<'_>) -> R
     for tensor in tensors {
         let name = tensor.name();
         ensure!(tensor.shape().len() <= MAX_AXES, "{name:?} has more than {MAX_AXES} axes");
+        if format == Format::Gguf {
+            gguf::check_tensor(tensor)?;
+        }
         let is_packed = tensor.dtype() == Some(Dtype::Uint32)
             && (name.strip_suffix("weight"))
                 .is_some_and(|l| names.contains_key(&format!("{l}scales")));

@@ -6,9 +6,28 @@ use super::{MAX_NESTING, MAX_VALUES, type_id};
 use crate::error::{Result, ensure, invalid};
 use crate::io::options::Meter;
 use crate::io::output::Output;
-use crate::io::{MAX_HEADER_BYTES, Metadata, Value};
+use crate::io::{MAX_HEADER_BYTES, Metadata, TensorInfo, Value};
 
 const ALIGNMENT: u64 = 32;
+/// ggml keeps a name in 64 bytes, one of which is the closing zero.
+const MAX_NAME_BYTES: usize = 63;
+const MAX_AXES: usize = 4;
+
+/// Refuses a tensor for which ggml, and so llama.cpp, would refuse the whole file.
+pub(in crate::io) fn check_tensor(tensor: &TensorInfo) -> Result<()> {
+    let (name, axes) = (tensor.name(), tensor.shape().len());
+    ensure!(
+        name.len() <= MAX_NAME_BYTES,
+        "the name {name:?} has {} bytes, and GGUF allows {MAX_NAME_BYTES}; \
+         shorten it, or use safetensors",
+        name.len()
+    );
+    ensure!(
+        axes <= MAX_AXES,
+        "{name:?} has {axes} axes, and GGUF allows {MAX_AXES}; reshape it, or use safetensors"
+    );
+    Ok(())
+}
 
 pub(in crate::io) fn write(
     file: &mut impl Write,
