@@ -1,6 +1,12 @@
 //! Finds a model's files, on this machine or on Hugging Face.
 
+mod cache;
+mod environment;
+mod http;
 mod hub;
+mod integrity;
+mod name;
+mod retry;
 mod transfer;
 
 use std::fmt;
@@ -9,6 +15,7 @@ use std::path::{Path, PathBuf};
 use mlx_rs::Result;
 use mlx_rs::io::{Checkpoint, Format};
 
+use self::name::Name;
 use crate::error::{ensure, error};
 
 /// The files beside the weights that hold the tokenizer and the settings for generation.
@@ -16,6 +23,7 @@ pub(crate) const COMPANION_FILES: &[&str] = &[
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
     "tokenizer.json",
@@ -64,8 +72,10 @@ impl Source {
         if model.exists() {
             return Self::local(model.to_owned());
         }
-        match model.to_str().and_then(hub::Name::parse) {
-            Some(name) => Self::local(hub::fetch(&name, &mut progress)?),
+        match model.to_str().and_then(Name::parse) {
+            Some(name) => Self::local(hub::fetch(&name, &mut progress).map_err(|error| {
+                error.context(format_args!("{name} is not a folder, and cannot be downloaded"))
+            })?),
             None => Err(error!(
                 NotFound,
                 "{} is not a folder, a file or a Hugging Face name such as owner/model",

@@ -1,137 +1,104 @@
-//! HTTP requests to Hugging Face or a mirror of it.
+//! Downloads one file, continuing from what an earlier attempt left.
 
-use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::fs::File;
+use std::io::{Read, Write};
 use std::path::Path;
-use std::time::Duration;
 
-use mlx_rs::{Error, Result};
-use serde::de::DeserializeOwned;
-use ureq::{Agent, AgentBuilder, RedirectAuthHeaders, Request, Response};
+use mlx_rs::Result;
 
-use crate::error::{ensure, error, in_file};
+use super::Download;
+use super::http::{Client, Response, header, quoted, transport_failure};
+use super::integrity::Expected;
+use super::retry::{Failure, Retry};
+use crate::error::{error, in_file};
 
-/// How many times one call takes up a transfer that was cut off.
-const RESUMPTIONS: usize = 5;
-const MOST_JSON_BYTES: u64 = 64 << 20;
-
-pub(super) struct Client {
-    agent: Agent,
-    endpoint: String,
-    token: Option<String>,
+pub(super) struct Transfer<'a> {
+    pub client: &'a Client,
+    pub route: &'a str,
+    /// The file's name in its repository.
+    pub file: &'a str,
+    pub expected: &'a Expected,
+    pub progress: &'a mut dyn FnMut(Download<'_>),
 }
 
-impl Client {
-    /// A request fails once the server has been silent for `patience`.
-    pub fn new(endpoint: &str, token: Option<String>, patience: Duration) -> Self {
-        let agent = AgentBuilder::new()
-            .user_agent(concat!("mlx-rs/", env!("CARGO_PKG_VERSION")))
-            .try_proxy_from_env(true)
-            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
-            .timeout_connect(patience)
-            .timeout_read(patience)
-            .timeout_write(patience)
-            .build();
-        Self { agent, endpoint: endpoint.trim_end_matches('/').to_owned(), token }
-    }
-
-    pub fn json<T: DeserializeOwned>(&self, route: &str) -> Result<T> {
-        let body = self.get(route).call().map_err(explain)?.into_reader().take(MOST_JSON_BYTES);
-        serde_json::from_reader(io::BufReader::new(body))
-            .map_err(|cause| error!(Io, "the server's reply cannot be read: {cause}"))
-    }
-
-    /// Fetches `route` into `partial`, going on from what that holds, and then moves it to `path`.
-    /// Processes that want the same file take turns.
-    pub fn download(
-        &self,
-        route: &str,
-        partial: &Path,
-        path: &Path,
-        progress: &mut dyn FnMut(u64, u64),
-    ) -> Result<()> {
-        for folder in [partial, path].into_iter().filter_map(Path::parent) {
-            fs::create_dir_all(folder).map_err(in_file(folder))?;
-        }
-        let open = File::options().create(true).append(true).open(partial);
-        let mut file =
-            open.and_then(|file| file.lock().map(|()| file)).map_err(in_file(partial))?;
-        if path.exists() {
-            return Ok(());
-        }
-        for resumptions in 0.. {
-            let before = file.metadata()?.len();
-            match self.append(route, &mut file, progress) {
-                Err(_) if resumptions < RESUMPTIONS && file.metadata()?.len() != before => {}
-                Err(error) => return Err(error),
-                Ok(()) => break,
+impl Transfer<'_> {
+    /// Leaves the whole file at `partial`, checked and flushed. The caller holds its lock.
+    pub fn complete(&mut self, partial: &Path) -> Result<()> {
+        let output = File::options().create(true).append(true).open(partial);
+        let mut output = output.map_err(in_file(partial))?;
+        let length = |output: &File| output.metadata().map(|m| m.len()).map_err(in_file(partial));
+        let (client, mut was_wrong) = (self.client, false);
+        client.with_retries(|| {
+            let held = length(&output)?;
+            if self.expected.size.is_none_or(|size| held < size) {
+                self.append(&mut output, partial, held)?;
             }
-        }
-        file.sync_all().and_then(|()| fs::rename(partial, path)).map_err(in_file(path))
+            let Err(error) = self.expected.check(self.file, partial) else {
+                return Ok(output.sync_all().map_err(in_file(partial))?);
+            };
+            output.set_len(0).map_err(in_file(partial))?;
+            // The file may be very large, so it is fetched again only once.
+            let retry = if was_wrong { Retry::Never } else { Retry::Resume };
+            was_wrong = true;
+            Err(retry.on(error.context("the server sent a wrong file twice")))
+        })
     }
 
-    fn append(
-        &self,
-        route: &str,
-        file: &mut File,
-        progress: &mut dyn FnMut(u64, u64),
-    ) -> Result<()> {
-        let held = file.metadata()?.len();
-        let (response, mut done) = self.rest(route, held)?;
-        file.set_len(done)?;
-        let remaining = response.header("Content-Length").and_then(|text| text.parse::<u64>().ok());
-        let total = remaining.map_or(0, |remaining| done.saturating_add(remaining));
-        // The reader fails if the body ends before its stated length.
-        let (mut body, mut buffer) = (response.into_reader(), vec![0; 1 << 16]);
-        loop {
-            progress(done, total.max(done));
-            match body.read(&mut buffer)? {
-                0 => return Ok(()),
-                count => {
-                    file.write_all(&buffer[..count])?;
+    fn append(&mut self, output: &mut File, partial: &Path, held: u64) -> Result<(), Failure> {
+        let (response, mut done) = self.rest(held)?;
+        let stated = response.body().content_length().map(|rest| done.saturating_add(rest));
+        let total = self.expected.size.or(stated);
+        // Checked first, so that a proxy's page does not replace what has already arrived.
+        if let (Some(stated), Some(total)) = (stated, total)
+            && stated != total
+        {
+            let error = error!(Io, "the server or a proxy sent {stated} bytes in place of {total}");
+            return Err(Retry::Backoff.on(error));
+        }
+        if done < held && stated.is_none() && response.body().mime_type() == Some("text/html") {
+            return Err(Retry::Backoff.on(error!(Io, "the server or a proxy sent a web page")));
+        }
+        output.set_len(done).map_err(in_file(partial))?;
+        let (mut body, mut buffer) = (response.into_body().into_reader(), vec![0; 1 << 16]);
+        let Failure { error, retry } = loop {
+            (self.progress)(Download {
+                file: self.file,
+                done,
+                total: total.unwrap_or(0).max(done),
+            });
+            match (body.read(&mut buffer), total) {
+                (Ok(0), Some(total)) if done < total => {
+                    break Retry::Backoff.on(error!(Io, "only {done} of {total} bytes arrived"));
+                }
+                (Ok(0), _) => return Ok(()),
+                (Ok(count), _) => {
+                    output.write_all(&buffer[..count]).map_err(in_file(partial))?;
                     done += count as u64;
                 }
+                (Err(cause), _) => break transport_failure(cause.into()),
             }
-        }
+            // The body might never end. The check of the size refuses it.
+            if total.is_some_and(|total| done > total) {
+                return Ok(());
+            }
+        };
+        Err(if done > held { Retry::Resume } else { retry }.on(error))
     }
 
     /// The file from `start` on, or else all of it, and where in the file the body begins.
-    fn rest(&self, route: &str, start: u64) -> Result<(Response, u64)> {
-        let whole = self.get(route).set("Accept-Encoding", "identity");
-        if start > 0 {
-            match whole.clone().set("Range", &format!("bytes={start}-")).call() {
-                Ok(response) if response.status() == 206 => {
-                    let range = response.header("Content-Range").unwrap_or_default();
-                    let is_asked = range.starts_with(&format!("bytes {start}-"));
-                    ensure!(is_asked, Io, "the server sent {range:?} for the bytes from {start}");
+    fn rest(&self, start: u64) -> Result<(Response, u64), Failure> {
+        let response = self.client.get(self.route, start)?;
+        match response.status().as_u16() {
+            206 => {
+                let range = header(&response, "content-range").unwrap_or_default();
+                if range.starts_with(&format!("bytes {start}-")) {
                     return Ok((response, start));
                 }
-                Err(ureq::Error::Status(416, _)) => {}
-                other => return Ok((other.map_err(explain)?, 0)),
+                Err(error!(Io, "the server sent {} for the bytes from {start}", quoted(range))
+                    .into())
             }
+            416 if start > 0 => self.rest(0),
+            _ => Ok((self.client.successful(response)?, 0)),
         }
-        Ok((whole.call().map_err(explain)?, 0))
-    }
-
-    fn get(&self, route: &str) -> Request {
-        let request = self.agent.get(&format!("{}/{route}", self.endpoint));
-        match &self.token {
-            Some(token) => request.set("Authorization", &format!("Bearer {token}")),
-            None => request,
-        }
-    }
-}
-
-fn explain(failure: ureq::Error) -> Error {
-    match failure {
-        ureq::Error::Status(status @ (401 | 403 | 404), _) => error!(
-            NotFound,
-            "HTTP {status}: there is no such model, or it is private or gated and needs HF_TOKEN"
-        ),
-        // The client's own message would quote the header.
-        ureq::Error::Transport(cause) if cause.kind() == ureq::ErrorKind::BadHeader => {
-            error!(Io, "HF_TOKEN or a header of the reply is malformed")
-        }
-        other => error!(Io, "{other}"),
     }
 }
