@@ -4,8 +4,6 @@
 //! cargo run --release --example classify -- photo.jpg
 //! ```
 
-#[path = "../support/hub.rs"]
-mod hub;
 mod resnet;
 
 use std::collections::BTreeMap;
@@ -16,6 +14,7 @@ use anyhow::Context;
 use clap::Parser;
 use image::imageops::FilterType;
 use image::{DynamicImage, ImageDecoder, ImageReader};
+use mlx_lm::fetch_file;
 use mlx_rs::io;
 use mlx_rs::nn::{ConvLayout, LoadOptions, Mode};
 use mlx_rs::prelude::*;
@@ -52,12 +51,12 @@ pub struct Classifier {
 
 impl Classifier {
     pub fn download() -> anyhow::Result<Self> {
-        let labels = fs::read(hub::fetch(LABELS, "config.json")?)?;
+        let labels = fs::read(fetch_file(LABELS, "config.json", |_| {})?)?;
         let labels =
             Vec::from_iter(serde_json::from_slice::<Labels>(&labels)?.id2label.into_values());
 
         let mut model = ResNet::new(labels.len().try_into()?)?;
-        let weights = io::load_weights(hub::fetch(MODEL, "model.safetensors")?, ())?;
+        let weights = io::load_weights(fetch_file(MODEL, "model.safetensors", |_| {})?, ())?;
         let options = LoadOptions::new().conv_layout(ConvLayout::PyTorch);
         nn::load(&mut model, weights, options.ignore("num_batches_tracked"))?;
         nn::set_mode(&mut model, Mode::Eval);

@@ -5,14 +5,13 @@
 //! ```
 
 mod bert;
-#[path = "../support/hub.rs"]
-mod hub;
 
 use std::fs;
 
 use anyhow::anyhow;
 use bert::Bert;
 use clap::Parser;
+use mlx_lm::fetch_file;
 use mlx_rs::io;
 use mlx_rs::prelude::*;
 use tokenizers::{PaddingParams, Tokenizer, TruncationParams};
@@ -36,9 +35,9 @@ pub struct Embedder {
 
 impl Embedder {
     pub fn download() -> anyhow::Result<Self> {
-        let mut model =
-            Bert::new(&serde_json::from_slice(&fs::read(hub::fetch(MODEL, "config.json")?)?)?)?;
-        let weights = io::load_weights(hub::fetch(MODEL, "model.safetensors")?, ())?;
+        let fetch = |file| fetch_file(MODEL, file, |_| {});
+        let mut model = Bert::new(&serde_json::from_slice(&fs::read(fetch("config.json")?)?)?)?;
+        let weights = io::load_weights(fetch("model.safetensors")?, ())?;
         nn::load(
             &mut model,
             weights,
@@ -46,7 +45,7 @@ impl Embedder {
         )?;
 
         let mut tokenizer =
-            Tokenizer::from_file(hub::fetch(MODEL, "tokenizer.json")?).map_err(|e| anyhow!(e))?;
+            Tokenizer::from_file(fetch("tokenizer.json")?).map_err(|e| anyhow!(e))?;
         let truncation = TruncationParams { max_length: MOST_TOKENS, ..Default::default() };
         tokenizer.with_padding(Some(PaddingParams::default()));
         tokenizer.with_truncation(Some(truncation)).map_err(|e| anyhow!(e))?;

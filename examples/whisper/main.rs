@@ -5,8 +5,6 @@
 //! ```
 
 pub mod features;
-#[path = "../support/hub.rs"]
-mod hub;
 mod model;
 pub mod wav;
 
@@ -16,6 +14,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, anyhow, bail};
 use clap::Parser;
+use mlx_lm::fetch_file;
 use mlx_rs::io;
 use mlx_rs::nn::{ConvLayout, LoadOptions};
 use mlx_rs::prelude::*;
@@ -63,13 +62,13 @@ pub struct Transcriber {
 
 impl Transcriber {
     pub fn download() -> anyhow::Result<Self> {
-        let read = |file| anyhow::Ok(fs::read(hub::fetch(MODEL, file)?)?);
+        let read = |file| anyhow::Ok(fs::read(fetch_file(MODEL, file, |_| {})?)?);
         let config = serde_json::from_slice(&read("config.json")?)?;
         let generation = serde_json::from_slice(&read("generation_config.json")?)?;
         let tokenizer = Tokenizer::from_bytes(read("tokenizer.json")?).map_err(|e| anyhow!(e))?;
 
         let mut model = Whisper::new(&config)?;
-        let weights = io::load_weights(hub::fetch(MODEL, "model.safetensors")?, ())?;
+        let weights = io::load_weights(fetch_file(MODEL, "model.safetensors", |_| {})?, ())?;
         nn::load(&mut model, weights, LoadOptions::new().conv_layout(ConvLayout::PyTorch))?;
         Ok(Self { model, config, generation, tokenizer })
     }

@@ -45,6 +45,6 @@ pub use evaluate::{Perplexity, PerplexityOptions, Verification, perplexity, veri
 pub use generate::{Batch, BatchText, FinishReason, GenerateOptions, Summary, Text, Tokens};
 pub use model::Model;
 pub use quantize::{Quantized, quantize};
-pub use source::{Download, Source};
+pub use source::{Download, Source, fetch_file};
 pub use tokenizer::{Message, Role, TemplateOptions, Tokenizer};
 pub use weights::LoadOptions;

@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 use mlx_rs::Result;
 use mlx_rs::io::{Checkpoint, Format};
 
-use self::name::Name;
+use self::name::{Name, is_plain_path};
 use crate::error::{ensure, error};
 
 /// The files beside the weights that hold the tokenizer and the settings for generation.
@@ -113,6 +113,35 @@ impl Source {
             _ => Err(not_gguf()),
         }
     }
+}
+
+/// The path of one file of a repository on Hugging Face, which is downloaded if it is not cached.
+///
+/// `repository` is `owner/name`, with `@revision` for a branch, tag or commit other than `main`. It
+/// may hold any kind of model. `progress` is called as bytes arrive. The cache and the environment
+/// variables are those of [`Source::open`].
+///
+/// ```no_run
+/// let path = mlx_lm::fetch_file("timm/resnet18.a1_in1k", "model.safetensors", |_| {})?;
+/// let weights = mlx_rs::io::load_weights(path, ())?;
+/// # Ok::<(), mlx_rs::Error>(())
+/// ```
+pub fn fetch_file(
+    repository: &str,
+    file: &str,
+    mut progress: impl FnMut(Download<'_>),
+) -> Result<PathBuf> {
+    let name = Name::parse(repository).filter(|name| name.file.is_none()).ok_or_else(|| {
+        error!(InvalidArgument, "{repository:?} is not a Hugging Face name such as owner/model")
+    })?;
+    ensure!(
+        is_plain_path(file),
+        InvalidArgument,
+        "{file:?} must be a relative path of ASCII letters, digits, `-`, `_` and `.`, \
+         in which no part starts with a dot"
+    );
+    hub::fetch(&Name { file: Some(file), ..name }, &mut progress)
+        .map_err(|error| error.context(format_args!("cannot download {file} from {name}")))
 }
 
 impl fmt::Debug for Source {

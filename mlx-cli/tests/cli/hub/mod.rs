@@ -4,5 +4,6 @@ mod access;
 mod cache;
 mod choice;
 mod failures;
+mod one_file;
 mod server;
 mod stand_in;

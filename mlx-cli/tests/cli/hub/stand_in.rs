@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::PathBuf;
+use std::process::Command;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use mlx_rs::io::{Checkpoint, SaveOptions};
@@ -132,12 +133,17 @@ impl Hub {
     }
 
     pub fn generate(&self, name: &str, variables: &[(&str, &str)]) -> Run {
-        let mut command = command(&[&"generate", &name, &"--prompt=a", &"--max-tokens=3"]);
-        let is_inherited = |name: &str| {
-            !["HF_", "HUGGING"].iter().any(|prefix| name.starts_with(prefix))
-                && !name.to_lowercase().ends_with("_proxy")
-        };
-        command.env_clear().envs(std::env::vars().filter(|(name, _)| is_inherited(name)));
+        self.run(command(&[&"generate", &name, &"--prompt=a", &"--max-tokens=3"]), variables)
+    }
+
+    /// Runs `command` with this server and cache, and none of the user's settings.
+    pub fn run(&self, mut command: Command, variables: &[(&str, &str)]) -> Run {
+        for (name, _) in std::env::vars() {
+            let is_the_hubs = name.starts_with("HF_") || name.starts_with("HUGGING");
+            if is_the_hubs || name.to_lowercase().ends_with("_proxy") {
+                command.env_remove(name);
+            }
+        }
         command.env("HF_HOME", self.home.path()).env("HF_ENDPOINT", &self.server.url);
         Run::of(command.envs(variables.iter().copied()), "")
     }
