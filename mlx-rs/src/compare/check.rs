@@ -10,9 +10,10 @@ use super::layout::{Layouts, aligned};
 use super::side::{HasSide, Pairing, Side, pair_up};
 use super::taps::{Mark, Substitutes, record_with};
 use super::trials::Layer;
-use super::{Activations, Comparable, CompareOptions, Hint, Report};
+use super::{Activations, Comparable, CompareOptions, Hint, Metrics, Report, rounding};
 use crate::array::Array;
 use crate::error::{Result, ensure, invalid};
+use crate::io::TensorInfo;
 use crate::probe::{self, Change, Setting};
 use crate::stream::on_cpu;
 
@@ -70,33 +71,52 @@ fn check_port(reference: Side, options: &CompareOptions<'_>, port: Port<'_>) -> 
         pairing = pair_up(run.activations.side()?, reference, options)?;
     }
     let replaced: HashSet<_> = substitutes.keys().map(|name| options.renamed(name)).collect();
-    let mut report = judge(&pairing, options, &|name| replaced.contains(name))?;
-    if !options.diagnose || report.first_suspect().is_none() {
-        return Ok(report);
-    }
 
     // Running such a port again would give other values, or change its statistics.
-    if run.settings.iter().any(|setting| matches!(setting, Setting::Training(_))) {
+    let is_training = run.settings.iter().any(|setting| matches!(setting, Setting::Training(_)));
+    let mut isolated = None;
+    let isolate = |port: Port<'_>| match options.isolate {
+        true => Ok((substitutes.clone(), run.clone())),
+        false => run.substitutes(&pairing, options).and_then(|substitutes| {
+            Run::of(port, substitutes.clone(), Vec::new()).map(|run| (substitutes, run))
+        }),
+    };
+    let mut report = judge(&pairing, options, &|name| replaced.contains(name), &mut |expected| {
+        if isolated.is_none() && !is_training {
+            isolated = Some(isolate(port)?);
+        }
+        isolated.as_ref().map_or(Ok(None), |(_, run)| run.error(expected, options))
+    })?;
+    if options.diagnose && is_training {
         blame_training(&mut report, &run, options);
-        return Ok(report);
     }
-    if !options.isolate {
-        substitutes = run.substitutes(&pairing, options)?;
-        run = Run::of(port, substitutes.clone(), Vec::new())?;
+    if let Some((substitutes, run)) = isolated.filter(|_| options.diagnose) {
+        experiment(&mut report, &pairing, options, (&substitutes, &run), port)?;
     }
+    Ok(report)
+}
+
+/// Looks for the cause of each suspect, starting from a `run` that had the `substitutes`.
+fn experiment(
+    report: &mut Report,
+    pairing: &Pairing,
+    options: &CompareOptions<'_>,
+    (substitutes, run): (&Substitutes, &Run),
+    port: Port<'_>,
+) -> Result<()> {
     let (mut experiments, mut unexplained_count) = (Experiments::default(), 0);
-    for (position, name, sites) in run.layers(&report, options) {
+    for (position, name, sites) in run.layers(report, options) {
         if unexplained_count == MAX_UNEXPLAINED {
             break;
         }
-        let Some(Sides { expected, .. }) = unexplained(&report, &pairing, position)? else {
+        let Some(Sides { expected, .. }) = unexplained(report, pairing, position)? else {
             continue;
         };
         let output = |run: &Run| match run.activations.get(name) {
             Some(output) if output.shape() == expected.shape() => wide(output),
             _ => Err(invalid!("check: the port did not tap {name:?} in the same way twice")),
         };
-        let (comparison, unchanged) = (&mut report.tensors[position], output(&run)?);
+        let (comparison, unchanged) = (&mut report.tensors[position], output(run)?);
         let layer = Layer {
             suspect: Sides { actual: unchanged.clone(), expected: expected.clone() },
             limit: comparison.rounding_limit(),
@@ -113,7 +133,7 @@ fn check_port(reference: Side, options: &CompareOptions<'_>, port: Port<'_>) -> 
             unexplained_count += 1;
         }
     }
-    Ok(report)
+    Ok(())
 }
 
 fn blame_training(report: &mut Report, run: &Run, options: &CompareOptions<'_>) {
@@ -129,6 +149,7 @@ fn blame_training(report: &mut Report, run: &Run, options: &CompareOptions<'_>) 
 }
 
 /// One call of the port.
+#[derive(Clone)]
 struct Run {
     activations: Activations,
     marks: Vec<Mark>,
@@ -140,6 +161,17 @@ impl Run {
         let (recording, settings) = probe::observe(changes, || record_with(substitutes, port));
         let ((), activations, marks) = recording?;
         Ok(Self { activations, marks, settings })
+    }
+
+    /// The error of the tap that stands for `expected`, if it has that shape.
+    fn error(&self, expected: &TensorInfo, options: &CompareOptions<'_>) -> Result<Option<f64>> {
+        let mut taps = self.activations.iter();
+        let tap = taps.find(|(name, _)| options.renamed(name) == expected.name());
+        let Some((name, array)) = tap.filter(|(_, array)| array.shape() == expected.shape()) else {
+            return Ok(None);
+        };
+        let actual = TensorInfo::in_memory(name.to_owned(), array.clone());
+        Ok(Some(rounding::error(&Metrics::of(&actual, expected)?)))
     }
 
     /// The reference's value for each tap that can take one, in the port's layout and dtype.

@@ -38,10 +38,6 @@ impl Experiments {
     /// Gives `comparison` a cause or a hint. Returns whether a change of `layer` helped.
     pub fn explain(&mut self, layer: Layer<'_>, comparison: &mut Comparison) -> Result<bool> {
         let mut trials = Trials::new(layer)?;
-        if trials.error <= trials.layer.limit {
-            // The layer is right on right inputs, and only enlarged an earlier error.
-            return Ok(true);
-        }
         for position in 0..self.0.len() {
             self.0[position](&mut trials)?;
             if trials.findings.is_settled() {

@@ -2,7 +2,7 @@
 
 use super::evidence::{CAUSE_GAIN, Findings, Sides};
 use super::layout::{Layouts, aligned};
-use super::rounding::Rounding;
+use super::rounding::{self, Rounding};
 use super::side::Pairing;
 use super::{Cause, CompareOptions, Comparison, DifferenceMap, Metrics, Report};
 use super::{diagnose, hint, inputs};
@@ -13,11 +13,13 @@ use crate::stream::on_cpu;
 /// How many tensors on each side of a suspect may be its input, or be mixed up with it.
 const NEIGHBOURS: usize = 6;
 
-/// `is_replaced` says whether the port went on with the reference's value of a tensor.
+/// `is_replaced` says whether the port went on with the reference's value of a tensor, and
+/// `isolated_error` measures an expected tensor against its layer's output on right inputs.
 pub(super) fn judge(
     pairing: &Pairing,
     options: &CompareOptions<'_>,
     is_replaced: &dyn Fn(&str) -> bool,
+    isolated_error: &mut dyn FnMut(&TensorInfo) -> Result<Option<f64>>,
 ) -> Result<Report> {
     let total = pairing.pairs.iter().map(|(_, expected)| expected.nbytes()).sum();
     let mut meter = Meter::start(options.progress.clone(), total);
@@ -35,7 +37,10 @@ pub(super) fn judge(
             if actual.shape() == arranged.shape() {
                 comparison.metrics = Some(Metrics::of(actual, &arranged)?);
             }
-            comparison.judgement = rounding.judge([actual, expected], comparison.metrics());
+            comparison.judgement =
+                rounding.judge([actual, expected], comparison.metrics(), || {
+                    isolated_error(&arranged)
+                })?;
             if options.diagnose {
                 comparison.cause = diagnose_alone(&comparison, actual, &arranged)?;
             }
@@ -68,8 +73,7 @@ fn diagnose_alone(
     actual: &TensorInfo,
     expected: &TensorInfo,
 ) -> Result<Option<Cause>> {
-    let metrics = comparison.metrics().filter(|_| comparison.problem().is_none());
-    let error = metrics.map_or(f64::INFINITY, Metrics::relative_l2);
+    let error = comparison.metrics().map_or(f64::INFINITY, rounding::error);
     let max_left = comparison.rounding_limit().max(error / 100.0).min(error / CAUSE_GAIN);
     let tolerance = match (comparison.is_within_tolerance(), comparison.is_suspect()) {
         (true, false) => return Ok(None),

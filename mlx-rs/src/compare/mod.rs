@@ -87,7 +87,9 @@ pub fn compare<'a>(
     let (actual, expected, options) = (actual.side()?, expected.side()?, options.into());
     options.check()?;
     ensure!(!options.isolate, "compare: isolating layers runs the port, so it needs `check`");
-    judge::judge(&side::pair_up(actual, expected, &options)?, &options, &|_| false)
+    judge::judge(&side::pair_up(actual, expected, &options)?, &options, &|_| false, &mut |_| {
+        Ok(None)
+    })
 }
 
 /// Panics with the whole [`Report`] unless [`compare`] passes.

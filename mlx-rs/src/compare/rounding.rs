@@ -2,6 +2,7 @@
 
 use super::Metrics;
 use crate::dtype::Dtype;
+use crate::error::Result;
 use crate::io::TensorInfo;
 
 /// How many times a right layer may multiply the largest error before it, as a norm does when it
@@ -30,23 +31,29 @@ pub(super) struct Rounding {
 
 impl Rounding {
     /// Judges the next tensor. It has no `metrics` if its shape is wrong.
+    ///
+    /// `isolated_error` gives its error when its layer has right inputs, if that can be measured.
     pub fn judge(
         &mut self,
         [actual, expected]: [&TensorInfo; 2],
         metrics: Option<&Metrics>,
-    ) -> Judgement {
+        isolated_error: impl FnOnce() -> Result<Option<f64>>,
+    ) -> Result<Judgement> {
         let before = self.settled.max(self.inherited);
         let floor = floor(actual).zip(floor(expected)).map(|(a, e)| a.max(e));
-        let limit = match floor {
+        let mut limit = match floor {
             Some(floor) if self.settled > COARSE => floor.max(COARSE_GROWTH * before),
             Some(floor) => floor.max(GROWTH * before),
             // After coarse rounding, an integer such as the likeliest token may be any other.
             None if before > COARSE => f64::INFINITY,
             None => 0.0,
         };
-        let Some(metrics) = metrics else { return Judgement { limit, is_suspect: true } };
-        let is_finite = metrics.nan_mismatches() + metrics.infinity_mismatches() == 0;
-        let error = if is_finite { metrics.relative_l2() } else { f64::INFINITY };
+        let Some(metrics) = metrics else { return Ok(Judgement { limit, is_suspect: true }) };
+        let error = error(metrics);
+        // A layer that is right on right inputs has only enlarged an earlier error.
+        if error > limit && error.is_finite() && isolated_error()?.is_some_and(|own| own <= limit) {
+            limit = error;
+        }
         let is_suspect = error > limit;
         // One wrong index can change everything that is computed from it.
         let passed_on = if floor.is_none() && error > 0.0 { 1.0 } else { error };
@@ -55,13 +62,19 @@ impl Rounding {
         } else {
             self.settled = self.settled.max(passed_on);
         }
-        Judgement { limit, is_suspect }
+        Ok(Judgement { limit, is_suspect })
     }
 
     /// Notes that the port went on with the reference's value, and so inherits no mistake.
     pub fn restart(&mut self) {
         self.inherited = 0.0;
     }
+}
+
+/// The relative L2 error, or infinity if a NaN or an infinity is not matched.
+pub(super) fn error(metrics: &Metrics) -> f64 {
+    let is_finite = metrics.nan_mismatches() + metrics.infinity_mismatches() == 0;
+    if is_finite { metrics.relative_l2() } else { f64::INFINITY }
 }
 
 /// The error that a right layer may have on exact inputs, or `None` for an integer or a boolean.

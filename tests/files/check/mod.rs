@@ -97,6 +97,18 @@ fn isolating_follows_renames_and_needs_a_tap_that_returns() -> Result<()> {
 }
 
 #[test]
+fn a_layer_that_only_enlarges_rounding_is_cleared_by_running_it_again() -> Result<()> {
+    let exact = Array::from_slice(&[1.0f32, 1.001], 2)?;
+    let rounded = Array::from_slice(&[1.0f32.next_up(), 1.001], 2)?;
+    let difference = |x: &Array| x.diff(1, 0);
+    let reference = [("x", exact.clone()), ("difference", difference(&exact)?)];
+    let port = || Ok(tapped("difference", difference(&tapped("x", rounded.clone()))?));
+    assert_eq!(suspects(&compare(record(port)?.1, &reference, ())?), ["difference"]);
+    assert!(check(&reference, CompareOptions::new().strict(true), port)?.passed());
+    Ok(())
+}
+
+#[test]
 fn a_missing_tensor_is_no_suspect_and_a_nan_hides_what_follows() -> Result<()> {
     let [one, nan] = [Array::scalar(1.0f32)?, Array::scalar(f32::NAN)?];
     let expected = ["gone", "fine", "nan", "later"].map(|name| (name, &one));
