@@ -3,6 +3,7 @@
 
 import argparse
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -23,10 +24,10 @@ def agrees(mlx: Path, folder: Path, adapter: Path | None = None) -> bool:
     # mlx-lm gives Mistral and Qwen2 no sliding window, and Gemma 3 no cap on its logits.
     ids = mx.arange(5 if config["model_type"] in ("mistral", "qwen2") else 24)[None] * 13
     # It looks up the cache of a Gemma's first full layer, even in a model too shallow to have one.
-    no_caches = [None, None]
-    tensors = {"input_ids": ids, "model.norm": model.model(ids, no_caches)}
-    if not config.get("final_logit_softcapping"):
-        tensors["logits"] = model(ids, no_caches)
+    if config["model_type"] == "gemma3_text":
+        tensors = {"input_ids": ids, "model.norm": model.model(ids, [None, None] * len(model.layers))}
+    else:
+        tensors = {"input_ids": ids, "logits": model(ids)}
     reference = folder.with_suffix(".safetensors")
     mx.save_safetensors(str(reference), tensors)
 
@@ -40,25 +41,31 @@ def agrees(mlx: Path, folder: Path, adapter: Path | None = None) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mlx", type=Path, default=Path("target/release/mlx"))
-    mlx = parser.parse_args().mlx
+    parser.add_argument("only", nargs="*", help="folders of tests/data/lm/families, to check only those")
+    arguments = parser.parse_args()
+    mlx = arguments.mlx
+    # A suffix marks another way of storing the same model.
+    newer = arguments.only or [path.name for path in (DATA / "families").glob("*/") if "-" not in path.name]
 
-    def run(*arguments: str | Path) -> None:
-        subprocess.run([mlx, *arguments], check=True, capture_output=True)
+    def run(*words: str | Path) -> None:
+        subprocess.run([mlx, *words], check=True, capture_output=True)
 
     with tempfile.TemporaryDirectory() as name:
         scratch, results = Path(name), []
-        for family in FAMILIES:
-            run("quantize", DATA / family, scratch / family, "--group-size=32")
-            results.append(agrees(mlx, scratch / family))
-        for mode in ("mxfp4", "mxfp8", "nvfp4"):
+        data = scratch / "data.jsonl"
+        data.write_text('{"text": "The ships arrived."}\n')
+        for family in [*([] if arguments.only else FAMILIES), *(f"families/{name}" for name in sorted(newer))]:
+            folder, adapter = scratch / Path(family).name, scratch / "adapter"
+            run("quantize", DATA / family, folder, "--group-size=32")
+            results.append(agrees(mlx, folder))
+            for file in ["tokenizer.json", "tokenizer_config.json"]:
+                shutil.copy(DATA / "llama3" / file, folder)
+            run("lora", folder, data, "-o", adapter, "--steps=5", "--layers=1", "--learning-rate=0.01")
+            results.append(agrees(mlx, folder, adapter))
+            shutil.rmtree(adapter)
+        for mode in () if arguments.only else ("mxfp4", "mxfp8", "nvfp4"):
             run("quantize", DATA / "llama2", scratch / mode, "--mode", mode)
             results.append(agrees(mlx, scratch / mode))
-        data, adapter = scratch / "data.jsonl", scratch / "adapter"
-        data.write_text('{"text": "The ships arrived."}\n')
-        run(
-            "lora", scratch / "llama3", data, "-o", adapter, "--steps=5", "--layers=1", "--learning-rate=0.01"
-        )
-        results.append(agrees(mlx, scratch / "llama3", adapter))
     sys.exit(not all(results))
 
 

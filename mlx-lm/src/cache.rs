@@ -1,15 +1,32 @@
-//! The keys and values of the positions that a model has read.
+//! What a model remembers of the positions that it has read.
 
 use std::fmt;
 use std::sync::Arc;
 
+use mlx_rs::nn::KvCache;
 use mlx_rs::prelude::*;
 
 use crate::config::Config;
 use crate::error::ensure;
 
-/// Buffers grow, and windows rotate, by multiples of this many positions.
-const BLOCK: i32 = 256;
+/// Each holds a copy of every recurrent state, which can be tens of megabytes.
+const MAX_SNAPSHOTS: usize = 4;
+
+/// What one block of a [`Decoder`](crate::Decoder) keeps from earlier positions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Memory {
+    /// Nothing, as in a block that has only a feed-forward layer.
+    None,
+    /// The keys and values of every position.
+    Attention,
+    /// The keys and values of the last this many positions, the newest included.
+    Window(i32),
+    /// Nothing of its own: it attends to the keys and values of this earlier block.
+    Shared(usize),
+    /// A state that sums up all earlier positions, as in a state-space or convolution layer.
+    Recurrent,
+}
 
 /// What a model remembers of the tokens that it has read. [`Model::new_cache`] makes one.
 ///
@@ -18,34 +35,68 @@ const BLOCK: i32 = 256;
 /// [`Model::new_cache`]: crate::Model::new_cache
 #[derive(Clone)]
 pub struct Cache {
-    pub(crate) layers: Vec<LayerCache>,
-    /// For each row of a batch, the positions of filler before its prompt, as `[rows, 1, 1, 1]`.
-    pub(crate) padding: Option<Array>,
+    /// One for each block, once the model has read something.
+    pub(crate) slots: Vec<Slot>,
+    pub(crate) len: i32,
+    pub(crate) rows: i32,
+    /// For each row of a batch, how many positions of padding come before its prompt. It is empty
+    /// if no row has any.
+    pub(crate) padding: Vec<i32>,
     /// The tokens at the first positions of a single row. The newest may not be known yet.
     pub(crate) tokens: Vec<u32>,
+    /// All rows' tokens, for a model that has to read them again at some length.
+    pub(crate) history: Option<Array>,
+    /// While `history` is read again, the length that the rows will have afterwards.
+    pub(crate) final_len: i32,
+    /// Whether the model's activations overflowed `f16`, and so are computed in `f32`.
+    pub(crate) is_wide: bool,
+    /// Which state of the model's weights all this was computed with.
+    pub(crate) weights_version: u64,
+    /// The slots' recurrent states at some earlier lengths, the shortest first.
+    snapshots: Vec<(i32, Vec<Vec<Array>>)>,
     config: Arc<Config>,
+}
+
+/// One block's part of a [`Cache`].
+#[derive(Clone)]
+pub(crate) enum Slot {
+    None,
+    Attention(AttentionSlot),
+    /// It is empty at the start of a text.
+    Recurrent(Vec<Array>),
 }
 
 impl Cache {
     pub(crate) fn new(config: &Arc<Config>) -> Self {
-        let layers =
-            (0..config.layer_count()).map(|layer| LayerCache::new(config.window_of(layer)));
-        Self { layers: layers.collect(), padding: None, tokens: vec![], config: Arc::clone(config) }
+        Self {
+            slots: Vec::new(),
+            len: 0,
+            rows: 0,
+            padding: Vec::new(),
+            tokens: Vec::new(),
+            history: None,
+            final_len: 0,
+            is_wide: false,
+            weights_version: 0,
+            snapshots: Vec::new(),
+            config: Arc::clone(config),
+        }
     }
 
     /// The number of positions read, including those that have left a sliding window.
     pub fn len(&self) -> usize {
-        self.layers[0].len() as usize
+        self.len as usize
     }
 
     /// Whether nothing has been read.
     pub fn is_empty(&self) -> bool {
-        self.len() == 0
+        self.len == 0
     }
 
     /// The memory of the buffers, with their room to grow.
     pub fn nbytes(&self) -> usize {
-        self.arrays().iter().map(Array::nbytes).sum()
+        let snapshots = self.snapshots.iter().flat_map(|(_, states)| states.iter().flatten());
+        self.arrays().iter().chain(snapshots).map(Array::nbytes).sum()
     }
 
     /// Forgets everything, and frees the buffers.
@@ -53,25 +104,65 @@ impl Cache {
         *self = Self::new(&self.config);
     }
 
-    /// Goes back to the longest start of `prompt` that is held, and returns its length. That leaves
-    /// out the last token, whose logits are needed.
-    pub(crate) fn rewind_to(&mut self, prompt: &[u32]) -> Result<usize> {
-        let start = &prompt[..prompt.len().saturating_sub(1)];
-        let shared = self.tokens.iter().zip(start).take_while(|(held, new)| held == new).count();
-        self.layers.iter_mut().try_for_each(LayerCache::settle)?;
-        if shared == 0 || !self.layers.iter().all(|layer| layer.can_trim(shared as i32)) {
-            self.clear();
-            return Ok(0);
+    /// Forgets the positions, and keeps what is known about the text.
+    pub(crate) fn restart(&mut self) {
+        (self.slots, self.len, self.history, self.snapshots) = (Vec::new(), 0, None, Vec::new());
+    }
+
+    /// Keeps the recurrent states as they are now, since unlike keys they cannot be trimmed later.
+    pub(crate) fn take_snapshot(&mut self) {
+        let is_recurrent = self.slots.iter().any(|slot| matches!(slot, Slot::Recurrent(_)));
+        if is_recurrent && self.snapshots.last().is_none_or(|(len, _)| *len < self.len) {
+            let state = |slot: &Slot| match slot {
+                Slot::Recurrent(state) => state.clone(),
+                _ => Vec::new(),
+            };
+            self.snapshots.push((self.len, self.slots.iter().map(state).collect()));
+            self.snapshots.drain(..self.snapshots.len().saturating_sub(MAX_SNAPSHOTS));
         }
-        self.tokens.truncate(shared);
-        self.layers.iter_mut().for_each(|layer| layer.end = shared as i32);
-        Ok(shared)
+    }
+
+    /// How many tokens at the start of `prompt` it holds. That leaves out the last, whose logits
+    /// are needed.
+    pub(crate) fn shared_with(&self, prompt: &[u32]) -> usize {
+        let start = &prompt[..prompt.len().saturating_sub(1)];
+        self.tokens.iter().zip(start).take_while(|(held, new)| held == new).count().min(self.len())
+    }
+
+    /// Goes back to `length` positions or, if it cannot, to as many fewer as it must.
+    pub(crate) fn roll_back(&mut self, length: usize) -> Result<()> {
+        let mut length = length as i32;
+        self.snapshots.retain(|(len, _)| *len <= length);
+        let is_recurrent = self.slots.iter().any(|slot| matches!(slot, Slot::Recurrent(_)));
+        if is_recurrent && length < self.len {
+            let (len, states) = self.snapshots.last().cloned().unwrap_or_default();
+            for (slot, saved) in self.slots.iter_mut().zip(states) {
+                if let Slot::Recurrent(state) = slot {
+                    *state = saved;
+                }
+            }
+            length = len;
+        }
+        for slot in &mut self.slots {
+            if let Slot::Attention(slot) = slot {
+                slot.settle()?;
+                length = if slot.store.can_truncate(length) { length } else { 0 };
+                slot.store.truncate(length);
+            }
+        }
+        (self.len, self.final_len) = (length, 0);
+        self.tokens.truncate(length as usize);
+        self.history = self.history.take().map(|all| all.get((.., ..length))).transpose()?;
+        if length == 0 {
+            self.restart();
+        }
+        Ok(())
     }
 
     pub(crate) fn check(&self, config: &Arc<Config>, rows: Option<i32>) -> Result<()> {
         ensure!(Arc::ptr_eq(&self.config, config), InvalidArgument, "the cache is another model's");
-        if let (Some([keys, _]), Some(rows)) = (&self.layers[0].buffers, rows) {
-            let held = keys.shape()[0];
+        if let Some(rows) = rows.filter(|_| !self.is_empty()) {
+            let held = self.rows;
             ensure!(
                 held == rows,
                 InvalidArgument,
@@ -82,10 +173,12 @@ impl Cache {
     }
 
     pub(crate) fn arrays(&self) -> Vec<Array> {
-        let of_layer = |layer: &LayerCache| {
-            layer.buffers.clone().into_iter().flatten().chain(layer.recent.clone())
+        let of_slot = |slot: &Slot| match slot {
+            Slot::None => Vec::new(),
+            Slot::Attention(slot) => mlx_rs::tree::leaves(slot),
+            Slot::Recurrent(state) => state.clone(),
         };
-        self.layers.iter().flat_map(of_layer).collect()
+        self.slots.iter().flat_map(of_slot).chain(self.history.clone()).collect()
     }
 }
 
@@ -95,92 +188,33 @@ impl fmt::Debug for Cache {
     }
 }
 
-/// One layer's part of a [`Cache`].
-///
-/// New positions are written in place until the buffers are full. They are then replaced by ones
-/// with more room, which in a sliding layer keep only the window. So positions stay in order, and
-/// a window is rotated once in a block instead of at each step.
-#[derive(Clone)]
-pub(crate) struct LayerCache {
-    /// The keys and the values, each `[rows, kv_heads, capacity, head_dim]`.
-    buffers: Option<[Array; 2]>,
-    /// The buffers hold positions `start..end`.
-    start: i32,
-    end: i32,
-    window: Option<i32>,
-    /// Positions after `end` that a fused kernel has produced: `[2, kv_heads, count, head_dim]`.
+impl Slot {
+    pub fn new(memory: Memory) -> Result<Self> {
+        let attention = |store| Self::Attention(AttentionSlot { store, recent: None });
+        Ok(match memory {
+            Memory::None | Memory::Shared(_) => Self::None,
+            Memory::Attention => attention(KvCache::new()),
+            Memory::Window(window) => attention(KvCache::with_window(window)?),
+            Memory::Recurrent => Self::Recurrent(Vec::new()),
+        })
+    }
+}
+
+#[derive(Clone, Tree)]
+pub(crate) struct AttentionSlot {
+    pub store: KvCache,
+    /// Positions after those of `store` that a fused kernel has produced, as
+    /// `[2, kv_heads, count, head_dim]`.
     pub recent: Option<Array>,
 }
 
-impl LayerCache {
-    fn new(window: Option<i32>) -> Self {
-        Self { buffers: None, start: 0, end: 0, window, recent: None }
-    }
-
-    pub fn len(&self) -> i32 {
-        self.end + self.recent.as_ref().map_or(0, |recent| recent.shape()[2])
-    }
-
-    /// Adds positions, and returns the keys and values that the first of them can see, and after.
-    pub fn append(&mut self, new: [Array; 2]) -> Result<[Array; 2]> {
-        self.settle()?;
-        let first = first_visible(self.end, self.window);
-        let [keys, values] = self.write(new)?;
-        let visible = || (.., .., first - self.start..self.end - self.start);
-        Ok([keys.get(visible())?, values.get(visible())?])
-    }
-
-    /// Moves `recent` into the buffers.
+impl AttentionSlot {
+    /// Moves `recent` into `store`.
     pub fn settle(&mut self) -> Result<()> {
         if let Some(recent) = self.recent.take() {
-            self.write([recent.get(0..1)?, recent.get(1..2)?])?;
+            self.store.append(recent.get(0..1)?, recent.get(1..2)?)?;
         }
         Ok(())
-    }
-
-    /// The whole buffers and how many positions they hold, unless there are none yet.
-    /// They hold filler too if the cache has `padding`.
-    pub fn stored(&self) -> Option<(&Array, &Array, i32)> {
-        let [keys, values] = self.buffers.as_ref()?;
-        Some((keys, values, self.end - self.start))
-    }
-
-    /// How many of the positions that are held, from the oldest, the next one cannot see.
-    pub fn hidden(&self) -> i32 {
-        first_visible(self.len(), self.window) - self.start
-    }
-
-    /// Returns the whole buffers.
-    fn write(&mut self, new: [Array; 2]) -> Result<[Array; 2]> {
-        let [rows, heads, count, head_dim] = new[0].dims()?;
-        let used = self.end - self.start;
-        let buffers = match self.buffers.take() {
-            Some(mut buffers) if used + count <= buffers[0].dim(2)? => {
-                for (buffer, new) in buffers.iter_mut().zip(&new) {
-                    buffer.set((.., .., used..used + count), new)?;
-                }
-                buffers
-            }
-            old => {
-                let first = first_visible(self.end, self.window);
-                let (kept, filled) = (first - self.start..used, self.end - first + count);
-                // At least half a block is spare, whatever the window.
-                let capacity = (filled + BLOCK + BLOCK / 2 - 1) / BLOCK * BLOCK;
-                let room = ops::zeros([rows, heads, capacity - filled, head_dim], new[0].dtype())?;
-                let rebuild = |side: usize| {
-                    let kept = old.as_ref().map(|old| old[side].get((.., .., kept.clone())));
-                    ops::concatenate(kept.transpose()?.iter().chain([&new[side], &room]), 2)
-                };
-                self.start = first;
-                [rebuild(0)?, rebuild(1)?]
-            }
-        };
-        self.end += count;
-        Ok(self.buffers.insert(buffers).clone())
-    }
-
-    fn can_trim(&self, length: i32) -> bool {
-        length <= self.end && self.start <= first_visible(length, self.window)
     }
 }
 

@@ -1,4 +1,4 @@
-//! Language models on [`mlx_rs`]: Llama, Mistral, Qwen2, Qwen3 and Gemma 3.
+//! Language models on [`mlx_rs`]: the built-in [`Architecture`]s, or any [`Decoder`] of your own.
 //!
 //! A [`Source`] finds a model's files, a [`Model`] and a [`Tokenizer`] load them, and
 //! [`Model::generate`] or a [`Chat`] streams the result.
@@ -25,26 +25,33 @@
 mod cache;
 mod chat;
 mod config;
+mod decoder;
+mod device;
 mod error;
 mod evaluate;
+mod fields;
 mod files;
 mod fused;
 mod generate;
+mod layers;
+mod load;
 pub mod lora;
 mod memory;
 mod model;
+mod models;
 mod quantize;
 mod source;
 mod tokenizer;
-mod weights;
 
-pub use cache::Cache;
+pub use cache::{Cache, Memory};
 pub use chat::{Chat, Reply};
-pub use config::{Architecture, Config};
+pub use config::{Config, RopeConfig};
+pub use decoder::{CloneDecoder, Decoder, Pass};
 pub use evaluate::{Perplexity, PerplexityOptions, Verification, perplexity, verify};
 pub use generate::{Batch, BatchText, FinishReason, GenerateOptions, Summary, Text, Tokens};
+pub use load::LoadOptions;
 pub use model::Model;
+pub use models::Architecture;
 pub use quantize::{Quantized, quantize};
 pub use source::{Download, Source, fetch_file};
 pub use tokenizer::{Message, Role, TemplateOptions, Tokenizer};
-pub use weights::LoadOptions;

@@ -4,7 +4,7 @@ use std::sync::{Mutex, PoisonError};
 
 use mlx_rs::{Property, Result, Stream, memory};
 
-use crate::weights::is_on_cuda;
+use crate::device::is_on_cuda;
 
 /// How often generation calls [`release_freed_buffers`].
 pub(crate) const STEPS_BETWEEN_RELEASES: usize = 256;

@@ -4,16 +4,17 @@ use std::fs;
 use std::path::Path;
 
 use mlx_rs::io::{self, SaveOptions};
+use mlx_rs::nn::{QuantizedWeight, Weight};
 use mlx_rs::ops::Quantization;
-use mlx_rs::{Array, Result, tree};
+use mlx_rs::{Array, Result, Tree, tree};
 use serde_json::{Value, json};
 
-use crate::config::{Architecture, quantization};
+use crate::config::{Config, quantization};
 use crate::error::{ensure, error, in_file};
-use crate::files;
+use crate::files::{self, Object};
+use crate::load::LoadOptions;
 use crate::model::Model;
 use crate::source::{COMPANION_FILES, Source, Storage};
-use crate::weights::LoadOptions;
 
 const SHARD_BYTES: u64 = 5 << 30;
 
@@ -41,20 +42,8 @@ pub fn quantize<'a>(
     let model = Model::load(source, options.into().quantize(quantization))?;
     let summary = summarize(&model)?;
 
-    let mut config = files::read_object(&original.join("config.json"))?;
-    let is_gemma = model.config.architecture == Architecture::Gemma3;
-    if is_gemma && let Some(Value::Object(mut text)) = config.remove("text_config") {
-        text.insert("architectures".into(), json!(["Gemma3ForCausalLM"]));
-        text.insert("eos_token_id".into(), json!(model.config.eos_tokens));
-        config = text;
-    }
-    config.extend(model.config.spelled_for_mlx_lm());
-    for key in ["quantization", "quantization_config"] {
-        config.insert(key.into(), quantization::to_json(quantization));
-    }
-    for key in ["dtype", "torch_dtype"] {
-        config.insert(key.into(), model.dtype().name().into());
-    }
+    let config =
+        config_for(&model, files::read_object(&original.join("config.json"))?, quantization);
     files::write_json(&folder.path().join("config.json"), &config.into())?;
     for name in COMPANION_FILES.iter().filter(|name| original.join(name).exists()) {
         let from = original.join(name);
@@ -65,28 +54,62 @@ pub fn quantize<'a>(
     folder.commit().map(|()| summary)
 }
 
-fn summarize(model: &Model) -> Result<Quantized> {
-    let (mut dense_layers, mut matrices) = (Vec::new(), 0);
-    tree::for_each(model, |leaf| {
-        if let (Some(layer), 2) = (leaf.path().strip_suffix(".weight"), leaf.array().ndim()) {
-            matrices += 1;
-            dense_layers.extend(leaf.array().dtype().is_float().then(|| layer.to_owned()));
+/// The `config.json` of the quantized folder, which has only the text model.
+fn config_for(model: &Model, mut file: Object, quantization: Quantization) -> Object {
+    let Config { vocab_size, hidden_size, layer_count, tied_head, is_custom, .. } = *model.config;
+    if !is_custom {
+        if file.get("text_config").is_some_and(Value::is_object) {
+            file.clone_from(&model.config.settings);
+            file.remove("architectures");
+            file.insert("eos_token_id".into(), json!(model.config.eos_tokens));
+        }
+        let common = [
+            ("model_type", json!(model.config.model_type())),
+            ("vocab_size", json!(vocab_size)),
+            ("hidden_size", json!(hidden_size)),
+            ("num_hidden_layers", json!(layer_count)),
+            ("tie_word_embeddings", json!(tied_head)),
+        ];
+        // mlx-lm's defaults are its own, so those that we relied on are spelled out.
+        for (key, value) in &model.config.settings {
+            file.entry(key).or_insert_with(|| value.clone());
+        }
+        file.extend(common.map(|(key, value)| (key.to_owned(), value)));
+        file.extend(Object::clone(&model.for_mlx_lm));
+    }
+    let mut formats = quantization::to_json(quantization);
+    // A layer that was packed in the original keeps its format.
+    tree::for_each_node(model, |layer, weight: &QuantizedWeight| {
+        if weight.quantization() != quantization {
+            formats[layer] = quantization::to_json(weight.quantization());
         }
     });
-    ensure!(
-        dense_layers.len() < matrices,
-        InvalidArgument,
-        "no layer's width is a multiple of the group size"
-    );
-    let total = |model, measure: fn(&Array) -> usize| {
-        tree::leaves(model).iter().map(measure).sum::<usize>() as u64
+    for key in ["quantization", "quantization_config"] {
+        file.insert(key.into(), formats.clone());
+    }
+    for key in ["dtype", "torch_dtype"] {
+        file.insert(key.into(), model.dtype().name().into());
+    }
+    file
+}
+
+fn summarize(model: &Model) -> Result<Quantized> {
+    let total = |tree: &dyn Tree, measure: fn(&Array) -> usize| {
+        tree::leaves(tree).iter().map(measure).sum::<usize>() as u64
     };
-    let dense = Model::skeleton(model.config().clone())?;
-    Ok(Quantized {
-        nbytes: total(model, Array::nbytes),
-        parameters: total(&dense, Array::size),
-        dense_layers,
-    })
+    let (mut dense_layers, mut is_packed) = (Vec::new(), false);
+    let mut parameters = total(model, Array::size);
+    tree::for_each_node(model, |layer, weight: &Weight| {
+        if weight.quantized().is_some() {
+            is_packed = true;
+            parameters += weight.shape().iter().map(|&length| length as u64).product::<u64>();
+            parameters -= total(weight, Array::size);
+        } else if model.decoder.is_tunable(layer) {
+            dense_layers.push(layer.to_owned());
+        }
+    });
+    ensure!(is_packed, InvalidArgument, "no layer's width is a multiple of the group size");
+    Ok(Quantized { nbytes: total(model, Array::nbytes), parameters, dense_layers })
 }
 
 impl Quantized {

@@ -1,58 +1,23 @@
-//! A model's architecture and sizes.
+//! A model's settings, as far as they are the same for every architecture.
 
-pub(crate) mod fields;
-mod gguf;
-mod parse;
 pub(crate) mod quantization;
 mod rope;
 
-use std::fmt;
-
 use mlx_rs::Result;
-use mlx_rs::nn::Activation;
-use serde_json::{Value, json};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
 
-use self::fields::Fields;
 use self::quantization::QuantizationPlan;
-pub(crate) use self::rope::RopeConfig;
-use crate::error::in_file;
-use crate::files::{self, Object};
-use crate::source::{Source, Storage};
+pub use self::rope::RopeConfig;
+use crate::error::error;
+use crate::fields::Fields;
+use crate::files::Object;
 
-/// A family of models.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Architecture {
-    /// Llama 2 and 3, SmolLM and SmolLM2.
-    Llama,
-    /// Mistral, with or without a sliding window.
-    Mistral,
-    /// Qwen2 and Qwen2.5.
-    Qwen2,
-    /// The dense Qwen3 models.
-    Qwen3,
-    /// Gemma 3, for text.
-    Gemma3,
-}
-
-impl Architecture {
-    /// The `model_type` in `config.json`.
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::Llama => "llama",
-            Self::Mistral => "mistral",
-            Self::Qwen2 => "qwen2",
-            Self::Qwen3 => "qwen3",
-            Self::Gemma3 => "gemma3_text",
-        }
-    }
-}
-
-impl fmt::Display for Architecture {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
-    }
-}
+// Far beyond any real model, and small enough that products of sizes fit in an `i32`.
+pub(crate) const MAX_LAYERS: i32 = 1 << 10;
+pub(crate) const MAX_HEADS: i32 = 1 << 12;
+pub(crate) const MAX_WIDTH: i32 = 1 << 24;
+pub(crate) const MAX_POSITIONS: i32 = 1 << 30;
 
 /// A model's checked settings.
 ///
@@ -68,63 +33,83 @@ impl fmt::Display for Architecture {
 /// ```
 #[derive(Clone, Debug)]
 pub struct Config {
-    pub(crate) architecture: Architecture,
+    pub(crate) model_type: String,
+    /// Whether the caller's own code builds the model.
+    pub(crate) is_custom: bool,
+    /// The text model's part of the file, over its family's defaults.
+    pub(crate) settings: Object,
     pub(crate) vocab_size: i32,
     pub(crate) hidden_size: i32,
-    pub(crate) intermediate_size: i32,
-    pub(crate) heads: i32,
-    pub(crate) kv_heads: i32,
-    pub(crate) head_dim: i32,
+    pub(crate) layer_count: i32,
+    /// As the file states it. RoPE's scaling may provide more.
+    pub(crate) max_position_embeddings: i32,
     pub(crate) context_length: i32,
-    pub(crate) norm_eps: f64,
-    pub(crate) activation: Activation,
     pub(crate) tied_head: bool,
-    pub(crate) qkv_bias: bool,
-    pub(crate) output_bias: bool,
-    pub(crate) mlp_bias: bool,
-    /// Attention scores are divided by the square root of this.
-    pub(crate) score_variance: f64,
-    pub(crate) logit_cap: Option<f64>,
-    /// How many positions a sliding layer sees, its own included.
-    pub(crate) window: Option<i32>,
-    /// For each layer, whether it slides.
-    pub(crate) slides: Vec<bool>,
-    pub(crate) rope: RopeConfig,
-    pub(crate) sliding_rope: RopeConfig,
-    pub(crate) interleaved_rope: bool,
     pub(crate) eos_tokens: Vec<u32>,
     pub(crate) quantization: QuantizationPlan,
+    /// A GGUF file's own factor for each of RoPE's periods.
+    pub(crate) rope_factors: Option<Vec<f32>>,
 }
 
 impl Config {
-    /// Reads a folder's `config.json` and `generation_config.json`, or a GGUF file's header.
-    pub fn load(source: &Source) -> Result<Self> {
-        match source.storage() {
-            Storage::Gguf(file) => gguf::read(file).map_err(in_file(source.path())),
-            Storage::Folder(folder) => {
-                let path = folder.join("config.json");
-                let mut config =
-                    parse::config(&files::read_object(&path)?).map_err(in_file(&path))?;
-                let path = folder.join("generation_config.json");
-                let generation = files::read_optional_object(&path)?;
-                let more = Fields(&generation).token_ids("eos_token_id").map_err(in_file(&path))?;
-                config.add_eos_tokens(more);
-                Ok(config)
-            }
+    /// Reads what every architecture has. A multimodal model's text part is in `text_config`.
+    pub(crate) fn parse(file: &Object, model_type: &str, mut settings: Object) -> Result<Self> {
+        let outer = Fields(file);
+        let generates = |class: &&str| {
+            ["CausalLM", "Generation", "LMHeadModel"].iter().any(|end| class.ends_with(end))
+        };
+        if outer.texts("architectures")?.is_some_and(|classes| !classes.iter().all(generates)) {
+            return Err(outer.unsupported("architectures"));
         }
+        settings.extend(outer.object("text_config")?.unwrap_or(outer).0.clone());
+        let fields = Fields(&settings);
+
+        // The first key is the usual one, and the others are those of GPT-2 and its relatives.
+        let required = |keys: &[&str], most| fields.size(fields.first_present(keys), most);
+        let key = fields.first_present(&["max_position_embeddings", "n_positions"]);
+        let positions = fields.integer(key, 1, MAX_POSITIONS)?;
+        let is_tied = outer.flag("tie_word_embeddings")?.or(fields.flag("tie_word_embeddings")?);
+        let mut config = Self {
+            model_type: model_type.to_owned(),
+            is_custom: false,
+            vocab_size: required(&["vocab_size"], MAX_WIDTH)?,
+            hidden_size: required(&["hidden_size", "n_embd", "d_model"], MAX_WIDTH)?,
+            layer_count: required(&["num_hidden_layers", "n_layer", "n_layers"], MAX_LAYERS)?,
+            max_position_embeddings: positions.unwrap_or(MAX_POSITIONS),
+            context_length: positions.unwrap_or(MAX_POSITIONS),
+            tied_head: is_tied.unwrap_or(false),
+            eos_tokens: fields.token_ids("eos_token_id")?,
+            quantization: QuantizationPlan::parse(outer)?,
+            rope_factors: None,
+            settings,
+        };
+        config.add_eos_tokens(outer.token_ids("eos_token_id")?);
+        Ok(config)
     }
 
-    /// Parses the text of a `config.json`, as transformers 4 or 5 or mlx-lm writes it.
+    /// The `model_type` in `config.json`. For a multimodal model it is that of the text part.
+    pub fn model_type(&self) -> &str {
+        &self.model_type
+    }
+
+    /// Reads `config.json`, or a multimodal model's `text_config`, into a type of your own.
     ///
-    /// An unknown architecture is an error, as is a setting that would change the output in a way
-    /// that is not implemented.
-    pub fn from_json(text: &str) -> Result<Self> {
-        parse::config(&files::parse_object(text)?)
-    }
-
-    /// The family of the model.
-    pub fn architecture(&self) -> Architecture {
-        self.architecture
+    /// ```
+    /// # let config = mlx_lm::Config::from_json(
+    /// #     r#"{"model_type": "llama", "vocab_size": 1000, "hidden_size": 64,
+    /// #         "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}"#,
+    /// # )?;
+    /// #[derive(serde::Deserialize)]
+    /// struct Settings {
+    ///     num_attention_heads: i32,
+    /// }
+    ///
+    /// assert_eq!(config.settings::<Settings>()?.num_attention_heads, 4);
+    /// # Ok::<(), mlx_rs::Error>(())
+    /// ```
+    pub fn settings<T: DeserializeOwned>(&self) -> Result<T> {
+        serde_path_to_error::deserialize(Value::Object(self.settings.clone()))
+            .map_err(|cause| error!(InvalidFile, "{cause}"))
     }
 
     /// One more than the largest token id.
@@ -139,7 +124,7 @@ impl Config {
 
     /// The number of transformer blocks.
     pub fn layer_count(&self) -> usize {
-        self.slides.len()
+        self.layer_count as usize
     }
 
     /// The most tokens that the model can read.
@@ -152,56 +137,11 @@ impl Config {
         &self.eos_tokens
     }
 
-    pub(crate) fn window_of(&self, layer: usize) -> Option<i32> {
-        self.window.filter(|_| self.slides[layer])
+    pub(crate) fn fields(&self) -> Fields<'_> {
+        Fields(&self.settings)
     }
 
-    pub(crate) fn rope_of(&self, layer: usize) -> &RopeConfig {
-        if self.slides[layer] { &self.sliding_rope } else { &self.rope }
-    }
-
-    /// The settings that mlx-lm would otherwise misread: parts of it know only the keys of
-    /// transformers 4, and its defaults are its own.
-    pub(crate) fn spelled_for_mlx_lm(&self) -> Object {
-        let scaling = self.rope.is_scaled.then(|| {
-            let mut settings = self.rope.settings.clone();
-            settings.remove("rope_theta");
-            settings
-        });
-        let mut keys = vec![
-            ("model_type", json!(self.architecture.name())),
-            ("vocab_size", json!(self.vocab_size)),
-            ("hidden_size", json!(self.hidden_size)),
-            ("intermediate_size", json!(self.intermediate_size)),
-            ("num_hidden_layers", json!(self.layer_count())),
-            ("num_attention_heads", json!(self.heads)),
-            ("num_key_value_heads", json!(self.kv_heads)),
-            ("head_dim", json!(self.head_dim)),
-            ("max_position_embeddings", json!(self.context_length)),
-            ("rope_theta", json!(self.rope.base)),
-            ("rope_scaling", json!(scaling)),
-            ("tie_word_embeddings", json!(self.tied_head)),
-            ("rms_norm_eps", json!(self.norm_eps)),
-        ];
-        if self.architecture == Architecture::Gemma3 {
-            let first_full = self.slides.iter().position(|slides| !slides);
-            keys.push((
-                "sliding_window_pattern",
-                json!(first_full.unwrap_or(self.layer_count()) + 1),
-            ));
-            keys.push(("rope_local_base_freq", json!(self.sliding_rope.base)));
-            keys.push(("sliding_window", json!(self.window.unwrap_or(self.context_length))));
-            keys.push(("query_pre_attn_scalar", json!(self.score_variance)));
-        } else if self.window.is_some() && self.slides.contains(&false) {
-            // mlx-lm cannot load a list in which every layer slides.
-            let name = |&slides| if slides { parse::SLIDING } else { parse::FULL };
-            keys.push(("layer_types", self.slides.iter().map(name).collect::<Value>()));
-            keys.push(("sliding_window", json!(self.window)));
-        }
-        keys.into_iter().map(|(key, value)| (key.to_owned(), value)).collect()
-    }
-
-    fn add_eos_tokens(&mut self, tokens: impl IntoIterator<Item = u32>) {
+    pub(crate) fn add_eos_tokens(&mut self, tokens: impl IntoIterator<Item = u32>) {
         self.eos_tokens.extend(tokens);
         self.eos_tokens.sort_unstable();
         self.eos_tokens.dedup();

@@ -6,13 +6,15 @@ use mlx_rs::Result;
 use mlx_rs::ops::{Quantization, QuantizationMode};
 use serde_json::{Value, json};
 
-use super::fields::Fields;
+use crate::fields::Fields;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct QuantizationPlan {
     default: Option<Quantization>,
     /// `None` keeps a layer dense.
     exceptions: BTreeMap<String, Option<Quantization>>,
+    /// If the matrices are 8-bit floats, the rows and columns that share a scale.
+    pub fp8_block: Option<[i32; 2]>,
 }
 
 impl QuantizationPlan {
@@ -21,7 +23,7 @@ impl QuantizationPlan {
             // On its own, this key describes another library's packing, such as GPTQ.
             return match config.object("quantization_config")? {
                 Some(other) if other.get("quant_method").is_some() => {
-                    Err(other.unsupported("quant_method").context("quantization_config"))
+                    Self::foreign(other).map_err(|error| error.context("quantization_config"))
                 }
                 Some(_) => Err(config.unsupported("quantization_config")),
                 None => Ok(Self::default()),
@@ -37,7 +39,21 @@ impl QuantizationPlan {
             };
             exceptions.insert(layer.clone(), chosen);
         }
-        Ok(Self { default, exceptions })
+        Ok(Self { default, exceptions, fp8_block: None })
+    }
+
+    /// The two packings of transformers that are read.
+    fn foreign(fields: Fields) -> Result<Self> {
+        match fields.text("quant_method")? {
+            Some("mxfp4") => Ok(Self::default()),
+            Some("fp8") => {
+                let block = fields.integers("weight_block_size", 1, i32::MAX)?;
+                let block = block.map_or(Ok([i32::MAX; 2]), TryFrom::try_from);
+                let block = block.map_err(|_| fields.unsupported("weight_block_size"))?;
+                Ok(Self { fp8_block: Some(block), ..Self::default() })
+            }
+            _ => Err(fields.unsupported("quant_method")),
+        }
     }
 
     pub fn of(&self, layer: &str) -> Option<Quantization> {

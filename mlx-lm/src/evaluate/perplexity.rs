@@ -5,6 +5,7 @@ use std::fmt;
 use mlx_rs::fast;
 use mlx_rs::prelude::*;
 
+use crate::decoder::Purpose;
 use crate::error::ensure;
 use crate::model::Model;
 use crate::tokenizer::Tokenizer;
@@ -47,17 +48,34 @@ pub fn perplexity<'a>(
     model.check_ids(&tokens)?;
 
     let mut result = Perplexity { total_loss: 0.0, scored_tokens: 0 };
+    let mut is_wide = false;
     for (index, ids) in tokens.chunks_exact_mut(chunk).enumerate() {
         progress(index as u64, (count / chunk) as u64);
         ids[0] = start.first().copied().unwrap_or(ids[0]);
-        let (ids, middle) = (Array::from_slice(ids, [1, chunk])?, chunk as i32 / 2);
-        let hidden = model.hidden(&ids.get((.., ..-1))?, None)?.get((.., middle..))?;
-        let logits = model.head(&hidden)?.astype(Dtype::Float32)?;
-        let losses = fast::cross_entropy(&logits, &ids.get((.., middle + 1..))?)?;
-        result.total_loss += f64::from(losses.sum(..)?.item::<f32>()?);
-        result.scored_tokens += losses.size();
+        let ids = Array::from_slice(ids, [1, chunk])?;
+        let mut loss = total_loss(model, &ids, is_wide)?;
+        if !loss.is_finite() && !is_wide && model.dtype() == Dtype::Float16 {
+            is_wide = true;
+            loss = total_loss(model, &ids, is_wide)?;
+        }
+        if !loss.is_finite() {
+            return Err(model.not_finite());
+        }
+        result.total_loss += loss;
+        result.scored_tokens += chunk - 1 - chunk / 2;
     }
     Ok(result)
+}
+
+/// The loss over the second half of `ids`. If `is_wide`, activations are in `f32`.
+fn total_loss(model: &Model, ids: &Array, is_wide: bool) -> Result<f64> {
+    let (middle, mut cache) = (ids.dim(1)? / 2, model.new_cache());
+    cache.is_wide = is_wide;
+    let hidden =
+        model.hidden(&ids.get((.., ..-1))?, is_wide.then_some(&mut cache), Purpose::Graph)?;
+    let logits = model.head(&hidden.get((.., middle..))?)?.astype(Dtype::Float32)?;
+    let losses = fast::cross_entropy(&logits, &ids.get((.., middle + 1..))?)?;
+    Ok(losses.sum(..)?.item::<f32>()?.into())
 }
 
 impl Perplexity {

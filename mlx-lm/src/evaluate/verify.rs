@@ -8,6 +8,7 @@ use mlx_rs::io::Checkpoint;
 use mlx_rs::prelude::*;
 use serde::{Serialize, Serializer};
 
+use crate::decoder::Purpose;
 use crate::error::{ensure, error, in_file};
 use crate::fused::FusedStep;
 use crate::generate::GenerateOptions;
@@ -66,7 +67,7 @@ fn run(model: &Model, mut file: Checkpoint, options: CompareOptions) -> Result<V
     let tokens = Array::from_slice(&prompt, [1, prompt.len()])?;
     let has_all_logits = file.get("logits").is_some();
     let report = compare::check(&file, options.weights(model), || {
-        let normalized = model.normalize(&model.hidden(&tokens, None)?)?;
+        let normalized = model.normalize(&model.hidden(&tokens, None, Purpose::Graph)?)?;
         if has_all_logits {
             tap("logits", &model.logits(&normalized)?);
         }
@@ -89,7 +90,7 @@ fn run(model: &Model, mut file: Checkpoint, options: CompareOptions) -> Result<V
 
 /// The report cannot give this, since it may have judged each layer on the reference's inputs.
 fn largest_logit_error(model: &Model, tokens: &Array, file: &Checkpoint) -> Result<f64> {
-    let logits = model.head(&model.hidden(tokens, None)?.get((.., -1))?)?;
+    let logits = model.head(&model.hidden(tokens, None, Purpose::Graph)?.get((.., -1))?)?;
     let expected = file.read_as(LAST_LOGITS, Dtype::Float32)?.reshape(logits.shape())?;
     let report = compare::compare(logits, expected, CompareOptions::new().diagnose(false))?;
     Ok(report.tensors().iter().filter_map(Comparison::metrics).map(Metrics::max_abs_diff).sum())

@@ -15,19 +15,20 @@ mod source;
 #[cfg(test)]
 mod tests;
 
+use std::any::Any;
 use std::env;
 
-use mlx_rs::nn::{Activation, RmsNorm};
+use mlx_rs::nn::{Activation, Linear, RmsNorm};
 use mlx_rs::{Array, Result};
 
 use self::attention::{Attention, Past, Settings};
 use self::products::{Matrix, Product, Recipe};
 use self::source::Float;
-use crate::cache::{Cache, LayerCache};
+use crate::cache::{AttentionSlot, Cache, Memory, Slot, first_visible};
+use crate::device::is_on_cuda;
 use crate::error::error;
+use crate::layers::{self, DenseBlock, Mlp, Norm, Transformer};
 use crate::model::Model;
-use crate::model::block::{Block, Norm};
-use crate::weights::is_on_cuda;
 
 /// How many positions gather before they are moved into the cache's buffers.
 const RECENT_POSITIONS: i32 = 64;
@@ -56,7 +57,11 @@ impl<'a> FusedStep<'a> {
         tokens: &Array,
         cache: &mut Cache,
     ) -> Result<Option<Array>> {
-        if tokens.shape() != [1, 1] || cache.is_empty() || cache.padding.is_some() {
+        if tokens.shape() != [1, 1]
+            || cache.is_empty()
+            || !cache.padding.is_empty()
+            || cache.is_wide
+        {
             return Ok(None);
         }
         if self.plan.is_none() {
@@ -65,15 +70,18 @@ impl<'a> FusedStep<'a> {
         let Some(Some(Plan { products, attention })) = &self.plan else { return Ok(None) };
         let (layers, head) = products.as_chunks();
 
-        let mut x =
-            self.model.embed_tokens.forward(&tokens.reshape([1])?)?.astype(self.model.dtype())?;
-        for (([qkv, output, gated, down], attention), cache) in
-            layers.iter().zip(attention).zip(&mut cache.layers)
+        let mut x = self.model.decoder.embed(&tokens.reshape([1])?)?;
+        let slots = cache.slots.iter_mut().zip(&*self.model.memory);
+        for (([qkv, output, gated, down], attention), (slot, memory)) in
+            layers.iter().zip(attention).zip(slots)
         {
-            let attended = attend(attention, &qkv.apply(&x, None)?, cache)?;
+            let Slot::Attention(slot) = slot else { return Err(no_keys()) };
+            let window = if let Memory::Window(window) = *memory { Some(window) } else { None };
+            let attended = attend(attention, &qkv.apply(&x, None)?, slot, cache.len, window)?;
             x = output.apply(&attended, Some(&x))?;
             x = down.apply(&gated.apply(&x, None)?, Some(&x))?;
         }
+        cache.len += 1;
         head[0].apply(&x, None).map(Some)
     }
 }
@@ -82,79 +90,134 @@ fn is_enabled() -> bool {
     is_on_cuda() && env::var_os("MLX_RS_CUDA_KERNELS").is_none_or(|choice| choice != "stock")
 }
 
-fn attend(attention: &Attention, qkv: &Array, cache: &mut LayerCache) -> Result<Array> {
-    if cache.recent.as_ref().is_some_and(|recent| recent.shape()[2] >= RECENT_POSITIONS) {
-        cache.settle()?;
+fn no_keys() -> mlx_rs::Error {
+    error!(InvalidArgument, "the cache is empty")
+}
+
+fn attend(
+    attention: &Attention,
+    qkv: &Array,
+    slot: &mut AttentionSlot,
+    position: i32,
+    window: Option<i32>,
+) -> Result<Array> {
+    if slot.recent.as_ref().is_some_and(|recent| recent.shape()[2] >= RECENT_POSITIONS) {
+        slot.settle()?;
     }
-    let (keys, values, stored) =
-        cache.stored().ok_or_else(|| error!(InvalidArgument, "the cache is empty"))?;
-    let (recent, hidden, position) = (cache.recent.as_ref(), cache.hidden(), cache.len());
+    let (keys, values, first) = slot.store.buffers().ok_or_else(no_keys)?;
+    let (stored, hidden) = (slot.store.len() - first, first_visible(position, window) - first);
+    let past = Past { keys, values, stored, recent: slot.recent.as_ref(), hidden, position };
     // SAFETY: A cache's arrays are whole results of operations and of this kernel, never views.
-    let (attended, recent) =
-        unsafe { attention.apply(qkv, &Past { keys, values, stored, recent, hidden, position }) }?;
-    cache.recent = Some(recent);
+    let (attended, recent) = unsafe { attention.apply(qkv, &past) }?;
+    slot.recent = Some(recent);
     Ok(attended)
 }
 
 impl Plan {
     fn new(model: &Model) -> Result<Option<Self>> {
-        let Some((float, recipes)) = Float::of(model.dtype()).zip(recipes(model)) else {
+        let Some((float, Steps { products, attention: layers })) =
+            Float::of(model.dtype()).zip(steps(model))
+        else {
             return Ok(None);
         };
         let mut attention = Vec::new();
-        for block in &model.layers {
-            let layer = &block.self_attn;
-            let settings = Settings {
-                heads: model.config.heads,
-                kv_heads: model.config.kv_heads,
-                head_dim: layer.head_dim,
-                scale: layer.scale,
-                rope: &layer.rope,
-                query_norm: layer.q_norm.as_ref().map(|norm| &norm.rms),
-                key_norm: layer.k_norm.as_ref().map(|norm| &norm.rms),
-            };
+        for settings in layers {
             let Some(next) = Attention::new(float, settings, attention.last())? else {
                 return Ok(None);
             };
             attention.push(next);
         }
-        Ok(Product::compile(float, &recipes)?.map(|products| Self { products, attention }))
+        Ok(Product::compile(float, &products)?.map(|products| Self { products, attention }))
     }
 }
 
-/// The model's products, in the order of a [`Plan`], or `None` if it has a part that they lack.
-fn recipes(model: &Model) -> Option<Vec<Recipe<'_>>> {
-    let mut recipes = Vec::new();
-    for block in &model.layers {
-        recipes.extend(block_recipes(block)?);
-    }
-    let head = match &model.lm_head {
-        Some(head) => Matrix::of(head)?,
-        None => Matrix::of_embedding(&model.embed_tokens)?,
-    };
-    recipes.push(Recipe::Normed(plain(&model.norm)?, vec![head]));
-    model.config.logit_cap.is_none().then_some(recipes)
+/// What a [`Plan`] computes, in its order.
+struct Steps<'a> {
+    products: Vec<Recipe<'a>>,
+    attention: Vec<Settings<'a>>,
 }
 
-fn block_recipes(block: &Block) -> Option<[Recipe<'_>; 4]> {
-    let Block { input_layernorm, self_attn, post_attention_layernorm, mlp, sandwich } = block;
-    let mut head_norms = self_attn.q_norm.iter().chain(&self_attn.k_norm);
-    if sandwich.is_some()
-        || mlp.activation != Activation::Silu
-        || head_norms.any(|norm| plain(norm).is_none())
-    {
+/// `None` if the model has a part that the kernels lack.
+///
+/// These functions name every field of every struct, so that a new one cannot be passed over.
+fn steps(model: &Model) -> Option<Steps<'_>> {
+    let decoder: &dyn Any = &*model.decoder;
+    let Transformer {
+        embed_tokens,
+        layers,
+        norm,
+        lm_head,
+        embedding_scale: None,
+        logit_softcap: None,
+    } = decoder.downcast_ref::<Transformer<DenseBlock>>()?
+    else {
         return None;
+    };
+    let mut steps = Steps { products: Vec::new(), attention: Vec::new() };
+    for block in layers {
+        let (products, attention) = block_steps(block)?;
+        steps.products.extend(products);
+        steps.attention.push(attention);
     }
-    let qkv = [&self_attn.q_proj, &self_attn.k_proj, &self_attn.v_proj].map(Matrix::of);
-    let gate_and_up = [Matrix::of(&mlp.gate_proj)?, Matrix::of(&mlp.up_proj)?];
-    Some([
-        Recipe::Normed(plain(input_layernorm)?, qkv.into_iter().collect::<Option<_>>()?),
-        Recipe::Residual(Matrix::of(&self_attn.o_proj)?),
-        Recipe::Swiglu(plain(post_attention_layernorm)?, gate_and_up),
-        Recipe::Residual(Matrix::of(&mlp.down_proj)?),
-    ])
+    let head = match lm_head {
+        Some(head) => Matrix::of(head)?,
+        None => Matrix::of_embedding(embed_tokens)?,
+    };
+    steps.products.push(Recipe::Normed(plain(norm)?, vec![head]));
+    Some(steps)
+}
+
+fn block_steps(block: &DenseBlock) -> Option<([Recipe<'_>; 4], Settings<'_>)> {
+    let DenseBlock {
+        input_layernorm,
+        self_attn:
+            layers::Attention {
+                q_proj,
+                k_proj,
+                v_proj,
+                o_proj,
+                q_norm,
+                k_norm,
+                rope: Some(rope),
+                head_dim,
+                scale,
+                softcap: None,
+                // The model's `Memory` has it.
+                window: _,
+            },
+        post_attention_layernorm,
+        mlp: Mlp { gate_proj, up_proj, down_proj, activation: Activation::Silu },
+        sandwich: None,
+    } = block
+    else {
+        return None;
+    };
+    let heads = |projection: &Linear| Some(projection.weight().shape().first()? / head_dim);
+    let [query_norm, key_norm] =
+        [q_norm, k_norm].map(|norm| norm.as_ref().map_or(Some(None), |norm| plain(norm).map(Some)));
+    let attention = Settings {
+        heads: heads(q_proj)?,
+        kv_heads: heads(k_proj)?,
+        head_dim: *head_dim,
+        scale: *scale,
+        rope,
+        query_norm: query_norm?,
+        key_norm: key_norm?,
+    };
+    let qkv = vec![Matrix::of(q_proj)?, Matrix::of(k_proj)?, Matrix::of(v_proj)?];
+    let products = [
+        Recipe::Normed(plain(input_layernorm)?, qkv),
+        Recipe::Residual(Matrix::of(o_proj)?),
+        Recipe::Swiglu(
+            plain(post_attention_layernorm)?,
+            [Matrix::of(gate_proj)?, Matrix::of(up_proj)?],
+        ),
+        Recipe::Residual(Matrix::of(down_proj)?),
+    ];
+    Some((products, attention))
 }
 
 fn plain(norm: &Norm) -> Option<&RmsNorm> {
-    (!norm.is_zero_centered).then_some(&norm.rms)
+    let Norm { rms, is_zero_centered } = norm;
+    (!is_zero_centered).then_some(rms)
 }

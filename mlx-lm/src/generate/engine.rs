@@ -4,14 +4,29 @@ use std::fmt;
 use std::time::Instant;
 
 use mlx_rs::prelude::*;
+use mlx_rs::{bf16, f16};
 
 use super::sampler::Sampler;
 use super::{FinishReason, GenerateOptions, Summary};
-use crate::cache::Cache;
+use crate::cache::{Cache, Memory};
+use crate::decoder::Purpose;
 use crate::error::ensure;
 use crate::fused::FusedStep;
 use crate::memory::{STEPS_BETWEEN_RELEASES, Wired, release_freed_buffers};
 use crate::model::Model;
+
+/// A chat template may change the last few tokens of a prompt when it renders the next turn. So a
+/// recurrent model's snapshot is taken this many tokens before the end.
+const SNAPSHOT_MARGIN: usize = 8;
+
+/// One token for each row, while it is being computed.
+struct Choice {
+    tokens: Array,
+    /// The greatest of each row's logits, which is not finite if any activation overflowed.
+    best_logits: Array,
+    /// The sampler as it was before this choice.
+    sampler: Sampler,
+}
 
 pub(super) enum CacheSlot<'a> {
     Own(Cache),
@@ -34,8 +49,10 @@ pub(super) struct Engine<'a> {
     stream: Stream,
     wired: Option<Wired>,
     sampler: Sampler,
-    /// The tokens that are being computed for the next step.
-    ahead: Option<Array>,
+    /// The choice for the next step.
+    ahead: Option<Choice>,
+    /// Each row's prompt, and the tokens that have been chosen after it.
+    texts: Vec<Vec<u32>>,
     steps: usize,
     /// The last step, and why it is.
     limit: (usize, FinishReason),
@@ -82,6 +99,7 @@ impl<'a> Engine<'a> {
             wired: None,
             sampler: Sampler::new(&options, &prompts, model.config.vocab_size())?,
             ahead: None,
+            texts: prompts.clone(),
             steps: 0,
             limit,
             has_failed: false,
@@ -131,25 +149,41 @@ impl<'a> Engine<'a> {
     /// Starts the step after this one before waiting, so that the device never runs dry.
     fn advance(&mut self) -> Result<Vec<u32>> {
         let current = match self.ahead.take() {
-            Some(tokens) => tokens,
+            Some(choice) => choice,
             None => self.prefill()?,
         };
         if self.steps.is_multiple_of(STEPS_BETWEEN_RELEASES) {
             release_freed_buffers()?;
         }
-        self.steps += 1;
-        if self.steps < self.limit.0 {
-            self.ahead = Some(self.start(&current)?);
+        if self.steps + 1 < self.limit.0 {
+            self.ahead = Some(self.start(&current.tokens)?);
         }
-        let tokens = current.to_vec::<u32>()?;
+        if !are_finite(&current.best_logits)? {
+            self.widen(current.sampler)?;
+            return self.advance();
+        }
+        self.steps += 1;
+        let tokens = current.tokens.to_vec::<u32>()?;
+        self.texts.iter_mut().zip(&tokens).for_each(|(text, &token)| text.push(token));
         if let (Some(_), [token]) = (&self.ahead, &tokens[..]) {
             self.cache.get().tokens.push(*token);
         }
         Ok(tokens)
     }
 
+    /// Prepares to read the texts again with activations in `f32`, if `f16` may have overflowed.
+    fn widen(&mut self, sampler: Sampler) -> Result<()> {
+        let cache = self.cache.get();
+        if cache.is_wide || self.model.dtype() != Dtype::Float16 {
+            return Err(self.model.not_finite());
+        }
+        cache.clear();
+        (cache.is_wide, self.ahead, self.sampler) = (true, None, sampler);
+        Ok(())
+    }
+
     /// Starts computing the tokens that follow `tokens`.
-    fn start(&mut self, tokens: &Array) -> Result<Array> {
+    fn start(&mut self, tokens: &Array) -> Result<Choice> {
         let logits = match self.fused.next_logits(tokens, self.cache.get())? {
             Some(logits) => {
                 self.summaries[0].fused_steps += 1;
@@ -157,45 +191,60 @@ impl<'a> Engine<'a> {
             }
             None => self.model.next_logits(tokens, self.cache.get())?,
         };
-        let next = self.sampler.choose(logits, &self.options)?;
-        async_eval(&next)?;
-        Ok(next)
+        let (best_logits, sampler) = (logits.max(-1)?, self.sampler.clone());
+        let tokens = self.sampler.choose(logits, &self.options)?;
+        async_eval((&tokens, &best_logits))?;
+        Ok(Choice { tokens, best_logits, sampler })
     }
 
-    /// Reads the prompts, and starts computing their first tokens.
-    ///
-    /// Shorter prompts get masked filler on the left. That shifts their positions, which changes
-    /// nothing because rotary attention depends only on differences between positions.
-    fn prefill(&mut self) -> Result<Array> {
+    /// Reads the texts, and starts computing their next tokens. Shorter ones are padded on the left.
+    fn prefill(&mut self) -> Result<Choice> {
         self.wired = Wired::on(&self.stream)?;
-        let (rows, length, cache) = (self.prompts.len(), longest(&self.prompts), self.cache.get());
-        let padding: Vec<i32> =
-            self.prompts.iter().map(|row| (length - row.len()) as i32).collect();
-        let mut start = 0;
-        if let [prompt] = &self.prompts[..] {
-            start = cache.rewind_to(prompt)?;
-            cache.tokens.clone_from(prompt);
-            self.summaries[0].cached_tokens = start;
+        let (rows, length) = (self.texts.len(), longest(&self.texts));
+        let is_kept = matches!(self.cache, CacheSlot::Lent(_));
+        let padding: Vec<_> = self.texts.iter().map(|text| length - text.len()).collect();
+        let cache = self.cache.get();
+        if let [text] = &self.texts[..] {
+            self.model.reuse(cache, text)?;
+            cache.tokens.clone_from(text);
+            self.summaries[0].cached_tokens = cache.len();
         } else if padding.iter().any(|&count| count > 0) {
-            cache.padding = Some(Array::from_slice(&padding, [rows, 1, 1, 1])?);
+            cache.padding = padding.iter().map(|&count| count as i32).collect();
         }
+        self.summaries.iter_mut().for_each(|row| row.is_widened = cache.is_wide);
+
+        let is_recurrent = self.model.memory.contains(&Memory::Recurrent);
+        let snapshot_at = (is_kept && is_recurrent).then(|| length.saturating_sub(SNAPSHOT_MARGIN));
         loop {
-            let end = length.min(start.saturating_add(self.options.prefill_chunk));
-            let ids = self.prompts.iter().zip(&padding).flat_map(|(prompt, &padding)| {
-                (start..end)
-                    .map(move |at| at.checked_sub(padding as usize).map_or(0, |at| prompt[at]))
+            let start = self.cache.get().len();
+            let stop = snapshot_at.filter(|&at| at > start).unwrap_or(length);
+            let end = stop.min(start.saturating_add(self.options.prefill_chunk));
+            let ids = self.texts.iter().zip(&padding).flat_map(|(text, &padding)| {
+                (start..end).map(move |at| at.checked_sub(padding).map_or(0, |at| text[at]))
             });
             let chunk = Array::from_slice(&ids.collect::<Vec<_>>(), [rows, end - start])?;
             if end == length {
                 return self.start(&chunk);
             }
-            // Only the keys and values are needed, so the last block's output is never computed.
-            self.model.read(&chunk, self.cache.get())?;
-            eval(&self.cache.get().arrays())?;
+            // Only the cache is needed, so the last block's output is never computed.
+            let cache = self.cache.get();
+            self.model.hidden(&chunk, Some(cache), Purpose::Generation)?;
+            eval(&cache.arrays())?;
+            if snapshot_at.is_some_and(|at| end <= at) {
+                cache.take_snapshot();
+            }
             release_freed_buffers()?;
-            start = end;
         }
     }
+}
+
+/// It reads their own type, since converting them on the device would wait for the next step.
+fn are_finite(logits: &Array) -> Result<bool> {
+    Ok(match logits.dtype() {
+        Dtype::Float16 => logits.to_vec::<f16>()?.into_iter().all(f16::is_finite),
+        Dtype::Bfloat16 => logits.to_vec::<bf16>()?.into_iter().all(bf16::is_finite),
+        _ => logits.to_vec::<f32>()?.into_iter().all(f32::is_finite),
+    })
 }
 
 impl fmt::Debug for Engine<'_> {

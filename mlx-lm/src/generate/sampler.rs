@@ -7,6 +7,7 @@ use super::GenerateOptions;
 /// Below this temperature, sampling cannot be told from taking the likeliest token.
 const COLDEST: f64 = 1e-6;
 
+#[derive(Clone)]
 pub(super) struct Sampler {
     key: Option<Array>,
     /// `[rows, vocabulary]`: whether each token has occurred. Kept only for a penalty.

@@ -26,6 +26,7 @@ pub struct Summary {
     pub(super) cached_tokens: usize,
     pub(super) generated_tokens: usize,
     pub(super) fused_steps: usize,
+    pub(super) is_widened: bool,
     pub(super) finish_reason: Option<FinishReason>,
     pub(super) time_to_first_token: Option<Duration>,
     pub(super) elapsed: Duration,
@@ -50,6 +51,12 @@ impl Summary {
     /// How many steps ran in this crate's own CUDA kernels, and not in MLX's plain operations.
     pub fn fused_steps(&self) -> usize {
         self.fused_steps
+    }
+
+    /// Whether the activations overflowed `f16`, so that the text was computed again in `f32`. The
+    /// text is right, but loading the model in another type would be faster.
+    pub fn is_widened(&self) -> bool {
+        self.is_widened
     }
 
     /// Why it ended. It is `None` until then, and after an error.

@@ -5,8 +5,8 @@ use std::path::Path;
 use mlx_rs::{Array, Result};
 use serde::Deserialize;
 
-use crate::config::fields::Fields;
 use crate::error::{ensure, error, in_file};
+use crate::fields::Fields;
 use crate::files;
 use crate::tokenizer::{Message, Role, TemplateOptions, Tokenizer};
 

@@ -30,8 +30,8 @@ use mlx_rs::nn::lora;
 pub use self::data::Dataset;
 pub use self::options::TrainOptions;
 pub use self::train::{Training, train};
-use crate::config::fields::{Fields, missing};
 use crate::error::{ensure, in_file};
+use crate::fields::{Fields, missing};
 use crate::files;
 use crate::model::Model;
 

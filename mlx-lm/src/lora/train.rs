@@ -12,6 +12,7 @@ use serde_json::json;
 
 use super::data::Batch;
 use super::{Dataset, SETTINGS, TrainOptions, WEIGHTS};
+use crate::decoder::Purpose;
 use crate::error::{ensure, in_file};
 use crate::files;
 use crate::memory::{Wired, release_freed_buffers};
@@ -51,17 +52,14 @@ pub fn train<'a>(
         checked
             .map_err(|error| error.context(format_args!("the example on line {}", example.line)))?;
     }
-    options.layers = options.layers.min(model.layers.len());
-    let first = model.layers.len() - options.layers;
+    options.layers = options.layers.min(model.config.layer_count());
+    let (first, decoder) =
+        (model.config.layer_count() - options.layers, model.decoder.clone_decoder());
     let is_chosen = |path: &str| {
-        let block = path.strip_prefix("model.layers.").and_then(|rest| rest.split('.').next());
-        block.and_then(|index| index.parse::<usize>().ok()).is_some_and(|index| index >= first)
+        decoder.is_tunable(path) && decoder.block_of(path).is_some_and(|block| block >= first)
     };
-    lora::attach(
-        model,
-        is_chosen,
-        LoraOptions::new().rank(options.rank as i32).scale(options.scale),
-    )?;
+    let adapters = LoraOptions::new().rank(options.rank as i32).scale(options.scale).experts(true);
+    lora::attach(model, is_chosen, adapters)?;
     model.disown_caches();
     let optimizer = Adam::new(&*model, options.learning_rate, ())?;
     let (steps_left, _wired) = (options.steps, Wired::on(&Stream::current()?)?);
@@ -98,7 +96,8 @@ impl Training<'_> {
 
         let (loss, gradients) = nn::value_and_grad(&mut *self.model, |model| {
             // Logits are the largest arrays by far, so only those that count are computed.
-            let hidden = model.hidden(&inputs, None)?.flatten(0, 1)?.take(&places, 0)?;
+            let hidden =
+                model.hidden(&inputs, None, Purpose::Graph)?.flatten(0, 1)?.take(&places, 0)?;
             fast::cross_entropy(&model.head(&hidden)?.astype(Dtype::Float32)?, &targets)?.mean(..)
         })?;
         let (gradients, norm) = optim::clip_grad_norm(&gradients, MOST_GRADIENT_NORM)?;

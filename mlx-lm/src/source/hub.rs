@@ -11,8 +11,7 @@ use super::cache::Repository;
 use super::http::{Client, quoted};
 use super::name::{Name, is_plain_path, one_segment};
 use super::transfer::Transfer;
-use super::{COMPANION_FILES, Download, environment};
-use crate::config::Config;
+use super::{COMPANION_FILES, ConfigCheck, Download, environment};
 use crate::error::{ensure, error, in_file};
 use crate::files;
 
@@ -22,7 +21,11 @@ const WEIGHTS: &str = "model.safetensors";
 const TOKENIZER: [&str; 2] = ["tokenizer.json", "tokenizer_config.json"];
 
 /// The path of the model's folder or of the one file that `name` names.
-pub(super) fn fetch(name: &Name, progress: &mut dyn FnMut(Download<'_>)) -> Result<PathBuf> {
+pub(super) fn fetch(
+    name: &Name,
+    progress: &mut dyn FnMut(Download<'_>),
+    check: ConfigCheck,
+) -> Result<PathBuf> {
     let repository = Repository::of(name)?;
     let commit = repository.commit(name.revision);
     if let Some(path) = cached(&repository, name, &commit) {
@@ -33,14 +36,14 @@ pub(super) fn fetch(name: &Name, progress: &mut dyn FnMut(Download<'_>)) -> Resu
             // The same commit, so that the weights are not replaced. They serve even if this fails.
             let name = Name { revision: &commit, ..*name };
             let _ = Client::best_effort()
-                .and_then(|client| download(&client, &repository, &name, progress));
+                .and_then(|client| download(&client, &repository, &name, progress, check));
         }
         return Ok(path);
     }
     let downloaded = if environment::is_offline() {
         Err(error!(NotFound, "it is not cached, and HF_HUB_OFFLINE is set"))
     } else {
-        Client::new().and_then(|client| download(&client, &repository, name, progress))
+        Client::new().and_then(|client| download(&client, &repository, name, progress, check))
     };
     downloaded.or_else(|error| {
         let mut earlier = repository.earlier_commits(name.revision);
@@ -88,6 +91,7 @@ fn download(
     repository: &Repository,
     name: &Name,
     progress: &mut dyn FnMut(Download<'_>),
+    check: ConfigCheck,
 ) -> Result<PathBuf> {
     // Every file comes from one commit, even if the branch moves meanwhile.
     let Listing { sha: commit, siblings } =
@@ -113,8 +117,7 @@ fn download(
     let path = if let Some(file) = name.file {
         get(file)?
     } else {
-        // A model that cannot run is refused before its weights are fetched.
-        Config::from_json(&files::read_text(&get(CONFIG)?)?)?;
+        check(&files::read_text(&get(CONFIG)?)?)?;
         for file in COMPANION_FILES.iter().filter(|&&file| listed.contains(file)) {
             get(file)?;
         }

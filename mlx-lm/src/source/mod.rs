@@ -29,6 +29,9 @@ pub(crate) const COMPANION_FILES: &[&str] = &[
     "tokenizer.json",
 ];
 
+/// Sees the text of a `config.json` on the Hub, and may refuse it before the weights are fetched.
+pub(crate) type ConfigCheck = fn(&str) -> Result<()>;
+
 /// A model's files on this machine: a folder, or one GGUF file.
 pub struct Source {
     path: PathBuf,
@@ -50,30 +53,16 @@ pub struct Download<'a> {
 
 impl Source {
     /// Finds `model`, and downloads it if need be.
-    ///
-    /// | `model` | |
-    /// |---|---|
-    /// | a path that exists | a folder with `config.json`, or a GGUF file |
-    /// | `owner/name` | a model on Hugging Face |
-    /// | `owner/name/file.gguf` | one GGUF file there |
-    /// | either of those, then `@revision` | a branch, tag or commit other than `main` |
-    ///
-    /// The cache is shared with Python's libraries, and a model that is in it needs no network.
-    pub fn open(model: impl AsRef<Path>) -> Result<Self> {
-        Self::open_with_progress(model, |_| {})
-    }
-
-    /// [`open`](Self::open), which calls `progress` as bytes arrive.
-    pub fn open_with_progress(
-        model: impl AsRef<Path>,
-        mut progress: impl FnMut(Download<'_>),
+    pub(crate) fn find(
+        model: &Path,
+        progress: &mut dyn FnMut(Download<'_>),
+        check: ConfigCheck,
     ) -> Result<Self> {
-        let model = model.as_ref();
         if model.exists() {
             return Self::local(model.to_owned());
         }
         match model.to_str().and_then(Name::parse) {
-            Some(name) => Self::local(hub::fetch(&name, &mut progress).map_err(|error| {
+            Some(name) => Self::local(hub::fetch(&name, progress, check).map_err(|error| {
                 error.context(format_args!("{name} is not a folder, and cannot be downloaded"))
             })?),
             None => Err(error!(
@@ -140,7 +129,7 @@ pub fn fetch_file(
         "{file:?} must be a relative path of ASCII letters, digits, `-`, `_` and `.`, \
          in which no part starts with a dot"
     );
-    hub::fetch(&Name { file: Some(file), ..name }, &mut progress)
+    hub::fetch(&Name { file: Some(file), ..name }, &mut progress, |_| Ok(()))
         .map_err(|error| error.context(format_args!("cannot download {file} from {name}")))
 }
 

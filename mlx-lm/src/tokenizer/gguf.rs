@@ -7,8 +7,8 @@ use mlx_rs::io::{Metadata, Value as Entry};
 use serde_json::{Value, json};
 
 use super::Tokenizer;
-use crate::config::fields::missing;
 use crate::error::{ensure, error};
+use crate::fields::missing;
 use crate::files::Object;
 
 // The numbers in `tokenizer.ggml.token_type`.

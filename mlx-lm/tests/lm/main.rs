@@ -7,6 +7,7 @@ mod architectures;
 mod auto_traits;
 mod chat;
 mod config;
+mod families;
 mod fixtures;
 mod generation;
 mod loading;

@@ -4,7 +4,7 @@ use mlx_rs::prelude::*;
 use serde_json::{Value, json};
 
 use super::{Samples, check, has_kernels};
-use crate::fused::{FusedStep, recipes};
+use crate::fused::{FusedStep, steps};
 use crate::{Config, GenerateOptions, Model};
 
 const VOCABULARY: u32 = 301;
@@ -105,10 +105,10 @@ fn generation_counts_its_fused_steps() -> Result<()> {
 
 #[test]
 fn gemma_and_adapters_have_no_recipes() -> Result<()> {
-    assert!(recipes(&model(json!({"model_type": "gemma3_text"}))?).is_none());
+    assert!(steps(&model(json!({"model_type": "gemma3_text"}))?).is_none());
     let mut llama = model(json!({"model_type": "llama"}))?;
-    assert_eq!(recipes(&llama).map(|recipes| recipes.len()), Some(9));
+    assert_eq!(steps(&llama).map(|steps| steps.products.len()), Some(9));
     lora::attach(&mut llama, |path| path.ends_with("layers.1.self_attn.v_proj"), ())?;
-    assert!(recipes(&llama).is_none());
+    assert!(steps(&llama).is_none());
     Ok(())
 }

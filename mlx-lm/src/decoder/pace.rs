@@ -5,27 +5,27 @@
 
 use std::collections::VecDeque;
 
-use mlx_rs::{Array, Event, Result};
+use mlx_rs::{Array, Event, Result, Tree};
 
-use crate::weights::is_on_cuda;
+use crate::device::is_on_cuda;
 
 /// With two blocks queued, the GPU has work while the host prepares a third.
 const QUEUED_BLOCKS: usize = 2;
 
 /// Fewer tokens take too little memory to be worth a graph for each block.
-const LEAST_TOKENS: usize = 128;
+const MIN_TOKENS: usize = 128;
 
 /// The blocks that may still be running, or `None` if there is no need to wait for any.
 #[derive(Default)]
 pub(super) struct Pace(Option<VecDeque<Event>>);
 
 impl Pace {
-    pub(super) fn for_reading(tokens: &Array) -> Self {
-        Self((tokens.size() >= LEAST_TOKENS && is_on_cuda()).then(VecDeque::new))
+    pub(super) fn of(tokens: &Array) -> Self {
+        Self((tokens.size() >= MIN_TOKENS && is_on_cuda()).then(VecDeque::new))
     }
 
     /// Starts computing a block's input, and waits for the blocks well before it.
-    pub(super) fn admit(&mut self, input: &Array) -> Result<()> {
+    pub(super) fn admit(&mut self, input: &impl Tree) -> Result<()> {
         let Some(queue) = &mut self.0 else { return Ok(()) };
         queue.push_back(Event::schedule(input)?);
         let excess = queue.len().saturating_sub(QUEUED_BLOCKS);

@@ -31,7 +31,7 @@ impl Visibility {
             visible = (visible & keys.greater(&queries - window))?;
         }
         if let Some(padding) = padding {
-            // Filler sees itself, since a query that sees nothing gives NaN.
+            // Padding sees itself, since a query that sees nothing gives NaN.
             visible = (visible & keys.greater_equal(padding.minimum(&queries)))?;
         }
         Ok(Self::Explicit(visible))

@@ -4,11 +4,12 @@ use mlx_rs::io::Checkpoint;
 use mlx_rs::{Dtype, Result};
 use serde_json::{Value, json};
 
-use super::fields::{Fields, missing};
-use super::{Config, parse};
-use crate::error::{ensure, error};
+use super::gguf::{EMBEDDING, HEAD, ROPE_FACTORS};
+use crate::config::Config;
+use crate::error::error;
+use crate::fields::{Fields, missing};
 use crate::files::Object;
-use crate::weights::gguf::{EMBEDDING, HEAD, ROPE_FACTORS};
+use crate::models::FAMILIES;
 
 /// GGUF's keys below the architecture's name, and those of `config.json`.
 const SETTINGS: &[(&str, &str)] = &[
@@ -28,18 +29,20 @@ const SCALING: &[(&str, &str)] = &[
     ("rope.scale_linear", "factor"),
     ("rope.scaling.original_context_length", "original_max_position_embeddings"),
 ];
+const GAIN: &str = "rope.scaling.attn_factor";
 /// Files often name just one of the tokens that end a turn.
 const TURN_ENDS: &[&str] = &["<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"];
 
-pub(super) fn read(file: &Checkpoint) -> Result<Config> {
+/// `parse` reads a `config.json`.
+pub(super) fn read(file: &Checkpoint, parse: impl Fn(&Object) -> Result<Config>) -> Result<Config> {
     let metadata = file.metadata();
     let name = metadata.get("general.architecture").and_then(|name| name.as_str());
     let name = name.ok_or_else(|| missing("general.architecture"))?;
-    ensure!(
-        matches!(name, "llama" | "qwen2" | "qwen3"),
-        Unsupported,
-        "the GGUF architecture {name:?} is not one of llama, qwen2 and qwen3"
-    );
+    let stored = || FAMILIES.iter().filter_map(|(_, family)| Some((family, family.gguf.as_ref()?)));
+    let (family, gguf) = stored().find(|(_, gguf)| gguf.architecture == name).ok_or_else(|| {
+        let known = Vec::from_iter(stored().map(|(_, gguf)| gguf.architecture)).join(", ");
+        error!(Unsupported, "the GGUF architecture {name:?} is not one of {known}")
+    })?;
 
     let prefix = format!("{name}.");
     let own = metadata.iter().filter_map(|(key, value)| Some((key.strip_prefix(&prefix)?, value)));
@@ -48,13 +51,22 @@ pub(super) fn read(file: &Checkpoint) -> Result<Config> {
         keys.iter().filter_map(|&(from, to)| Some((to.to_owned(), stated.remove(from)?))).collect()
     };
     let (mut settings, mut scaling) = (take(SETTINGS), take(SCALING));
+    settings.extend(take(gguf.settings));
     if !scaling.is_empty() && scaling.entry("rope_type").or_insert(json!("linear")) != "none" {
         scaling.entry("factor").or_insert(json!(1));
+        if let Some(gain) = stated.get(GAIN).and_then(Value::as_f64).filter(|&gain| gain != 1.0)
+            && let Some(factor) = scaling["factor"].as_f64()
+            && scaling["rope_type"] == "yarn"
+        {
+            // llama.cpp multiplies YaRN's own magnitude by this.
+            scaling.insert("attention_factor".into(), json!(gain * (1.0 + 0.1 * factor.ln())));
+            stated.remove(GAIN);
+        }
         settings.insert("rope_scaling".into(), scaling.into());
     }
     let embedding = file.get(EMBEDDING).ok_or_else(|| missing(EMBEDDING))?;
     settings.extend([
-        ("model_type".into(), json!(name)),
+        ("model_type".into(), json!(family.model_types[0])),
         ("vocab_size".into(), json!(embedding.shape().first())),
         ("tie_word_embeddings".into(), json!(file.get(HEAD).is_none())),
         ("attention_bias".into(), json!(file.get("blk.0.attn_output.bias").is_some())),
@@ -62,28 +74,31 @@ pub(super) fn read(file: &Checkpoint) -> Result<Config> {
     ]);
     settings.entry("head_dim").or_insert(json!(null));
 
-    let mut config = parse::config(&settings)?;
-    if let Some((key, _)) = stated.iter().find(|(key, value)| !is_neutral(key, value, &config)) {
+    (gguf.adjust)(&mut settings);
+
+    let mut config = parse(&settings)?;
+    let number = |key| settings.get(key).and_then(Value::as_i64);
+    let share =
+        number("num_attention_heads").and_then(|n| i64::from(config.hidden_size).checked_div(n));
+    let head_dim = number("head_dim").or(share);
+    if let Some((key, _)) = stated.iter().find(|(key, value)| !is_neutral(key, value, head_dim)) {
         return Err(Fields(&stated).unsupported(key));
     }
     if file.get(ROPE_FACTORS).is_some() {
-        let factors = file.read_as(ROPE_FACTORS, Dtype::Float32)?.to_vec::<f32>()?;
-        let pairs = config.rope.periods.len();
-        if factors.len() != pairs || !factors.iter().all(|f| f.is_normal() && *f > 0.0) {
-            return Err(error!(InvalidFile, "{ROPE_FACTORS} must hold {pairs} numbers above zero"));
-        }
-        config.rope.stretch(|pair, _| factors[pair].into());
+        config.rope_factors = Some(file.read_as(ROPE_FACTORS, Dtype::Float32)?.to_vec()?);
     }
     config.add_eos_tokens(eos_tokens(file));
     Ok(config)
 }
 
 /// Whether a setting that is not read leaves the output as it is.
-fn is_neutral(key: &str, value: &Value, config: &Config) -> bool {
+fn is_neutral(key: &str, value: &Value, head_dim: Option<i64>) -> bool {
     match key {
         "vocab_size" | "tensor_data_layout" | "rope.scaling.finetuned" => true,
-        "rope.dimension_count" | "attention.value_length" => *value == config.head_dim,
-        "rope.scaling.attn_factor" => *value == 1.0,
+        // The converter copies this from `attn_factor`, which no library reads.
+        "rope.scaling.yarn_attn_factor" => true,
+        "rope.dimension_count" | "attention.value_length" => value.as_i64() == head_dim,
+        GAIN => *value == 1.0,
         "attention.causal" => *value == true,
         _ => *value == 0,
     }

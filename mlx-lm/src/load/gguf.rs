@@ -3,12 +3,18 @@
 use mlx_rs::io::{Checkpoint, TensorInfo};
 use mlx_rs::prelude::*;
 
-pub(crate) const EMBEDDING: &str = "token_embd.weight";
-pub(crate) const HEAD: &str = "output.weight";
-pub(crate) const ROPE_FACTORS: &str = "rope_freqs.weight";
+pub(super) const EMBEDDING: &str = "token_embd.weight";
+pub(super) const HEAD: &str = "output.weight";
+pub(super) const ROPE_FACTORS: &str = "rope_freqs.weight";
 
 /// The decoder's name for a tensor. An unknown one keeps its own, for the error that lists it.
-pub(super) fn decoder_name(name: &str) -> String {
+///
+/// `own` has the names of a block's layers that are particular to the family.
+pub(super) fn decoder_name(name: &str, own: &[(&str, &'static str)]) -> String {
+    let layer_name = |layer| {
+        let found = own.iter().find(|(stored, _)| *stored == layer);
+        found.map(|(_, ours)| *ours).or_else(|| usual_layer_name(layer))
+    };
     match name.split('.').collect::<Vec<_>>()[..] {
         ["token_embd", part] => format!("model.embed_tokens.{part}"),
         ["output_norm", part] => format!("model.norm.{part}"),
@@ -21,7 +27,7 @@ pub(super) fn decoder_name(name: &str) -> String {
     }
 }
 
-fn layer_name(name: &str) -> Option<&'static str> {
+fn usual_layer_name(name: &str) -> Option<&'static str> {
     Some(match name {
         "attn_norm" => "input_layernorm",
         "attn_q" => "self_attn.q_proj",
@@ -48,20 +54,5 @@ pub(super) fn dtype(file: &Checkpoint) -> Dtype {
         Dtype::Bfloat16
     } else {
         Dtype::Float16
-    }
-}
-
-/// A Llama's queries and keys are stored with each rotating pair side by side. This puts the
-/// pairs half a head apart again, so that an adapter fits whichever format the model came from.
-///
-/// Rows are quantized separately, so it serves packed weights and their scales too.
-pub(super) fn separate_pairs(name: &str, array: Array, head_dim: i32) -> Result<Array> {
-    let rotates = name.contains(".q_proj.") || name.contains(".k_proj.");
-    match array.shape().first() {
-        Some(&rows) if rotates && rows > 0 && rows % head_dim == 0 => {
-            let pairs = array.reshape([rows / head_dim, head_dim / 2, 2, -1])?;
-            pairs.swapaxes(1, 2)?.reshape(array.shape())?.contiguous()
-        }
-        _ => Ok(array),
     }
 }

@@ -17,16 +17,35 @@ impl<'a> Fields<'a> {
 
     pub fn integer(self, key: &str, least: i32, most: i32) -> Result<Option<i32>> {
         self.read(key, &format!("a whole number from {least} to {most}"), |value| {
-            let in_range = |n: &f64| n.fract() == 0.0 && (least.into()..=most.into()).contains(n);
-            value.as_f64().filter(in_range).map(|number| number as i32)
+            integer(value, least, most)
         })
+    }
+
+    /// A whole number from 1 to `most`, which must be there.
+    pub fn size(self, key: &str, most: i32) -> Result<i32> {
+        self.integer(key, 1, most)?.ok_or_else(|| missing(key))
+    }
+
+    pub fn integers(self, key: &str, least: i32, most: i32) -> Result<Option<Vec<i32>>> {
+        self.read(key, &format!("a list of whole numbers from {least} to {most}"), |list| {
+            list.as_array()?.iter().map(|value| integer(value, least, most)).collect()
+        })
+    }
+
+    pub fn positives(self, key: &str) -> Result<Option<Vec<f64>>> {
+        self.read(key, "a list of numbers above zero", |list| {
+            list.as_array()?.iter().map(positive).collect()
+        })
+    }
+
+    /// Of several spellings of a key, the first that is there, or else the first.
+    pub fn first_present<'k>(self, keys: &[&'k str]) -> &'k str {
+        keys.iter().find(|key| self.get(key).is_some()).unwrap_or(&keys[0])
     }
 
     /// A number above zero that `f32` can hold.
     pub fn positive(self, key: &str) -> Result<Option<f64>> {
-        self.read(key, "a number above zero", |value| {
-            value.as_f64().filter(|&number| number > 0.0 && (number as f32).is_normal())
-        })
+        self.read(key, "a number above zero", positive)
     }
 
     pub fn flag(self, key: &str) -> Result<Option<bool>> {
@@ -73,6 +92,15 @@ impl<'a> Fields<'a> {
         let unfit = || error!(InvalidFile, "\"{key}\" must be {expected}, not {}", abridge(value));
         convert(value).map(Some).ok_or_else(unfit)
     }
+}
+
+fn integer(value: &Value, least: i32, most: i32) -> Option<i32> {
+    let in_range = |n: &f64| n.fract() == 0.0 && (least.into()..=most.into()).contains(n);
+    value.as_f64().filter(in_range).map(|number| number as i32)
+}
+
+fn positive(value: &Value) -> Option<f64> {
+    value.as_f64().filter(|&number| number > 0.0 && (number as f32).is_normal())
 }
 
 pub(crate) fn missing(key: &str) -> Error {

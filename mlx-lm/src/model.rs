@@ -1,0 +1,303 @@
+//! A decoder with its settings, as everything else uses it.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use mlx_rs::compare::tapped;
+use mlx_rs::prelude::*;
+use mlx_rs::tree::{self, Visitor, VisitorMut};
+
+use crate::cache::{Cache, Memory};
+use crate::config::Config;
+use crate::decoder::{Decoder, Pass, Purpose};
+use crate::error::{ensure, error};
+use crate::files::Object;
+use crate::models::{self, Architecture, Built};
+
+/// How many tokens at a time a model reads again when a text passes its length threshold.
+const REREAD_CHUNK: i32 = 1024;
+
+/// A causal language model.
+///
+/// Generation borrows it immutably, so one model in an `Arc` serves any number of threads. As a
+/// [`Tree`], its paths are the names of a Hugging Face checkpoint, or of mlx-lm's where that stacks
+/// experts.
+pub struct Model {
+    pub(crate) decoder: Box<dyn Decoder>,
+    pub(crate) config: Arc<Config>,
+    pub(crate) memory: Arc<[Memory]>,
+    pub(crate) for_mlx_lm: Arc<Object>,
+    pub(crate) warnings: Vec<String>,
+    length_threshold: Option<i32>,
+    dtype: Dtype,
+    /// It changes whenever the weights may have.
+    weights_version: u64,
+}
+
+impl Model {
+    /// A model with placeholders for weights.
+    pub(crate) fn new(mut config: Config, built: Built) -> Result<Self> {
+        let Built { decoder, context_length, for_mlx_lm, length_threshold } = built;
+        config.context_length = context_length;
+        let memory = decoder.memory();
+        check_memory(&memory, config.layer_count())?;
+        Ok(Self {
+            decoder,
+            config: Arc::new(config),
+            memory: memory.into(),
+            for_mlx_lm: Arc::new(for_mlx_lm),
+            warnings: Vec::new(),
+            length_threshold,
+            dtype: Dtype::Float32,
+            weights_version: new_version(),
+        })
+    }
+
+    /// The architecture and sizes.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// The type that the model computes in.
+    pub fn dtype(&self) -> Dtype {
+        self.dtype
+    }
+
+    /// What was wrong with the files but did not stop the loading, such as a stale index.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    /// An empty cache for this model and its clones.
+    pub fn new_cache(&self) -> Cache {
+        Cache::new(&self.config)
+    }
+
+    /// Makes earlier caches another model's, after a change to the weights.
+    pub(crate) fn disown_caches(&mut self) {
+        self.config = Arc::new(Config::clone(&self.config));
+    }
+
+    /// The logits `[rows, count, vocabulary]` after each of `tokens`, which is `[rows, count]`.
+    ///
+    /// The tokens follow whatever is in `cache`, and are added to it. They are read on the host to
+    /// be checked, so they cannot be the input of a compiled function.
+    ///
+    /// It [taps](mlx_rs::compare::tapped) `model.embed_tokens`, `model.layers.N` and `model.norm`.
+    pub fn forward(&self, tokens: &Array, mut cache: Option<&mut Cache>) -> Result<Array> {
+        let ([rows, count], dtype) = (tokens.dims()?, tokens.dtype());
+        ensure!(dtype.is_integer(), InvalidArgument, "tokens must be integers, not {dtype}");
+        let ids = tokens.astype(Dtype::Int64)?.to_vec::<i64>()?;
+        self.check_ids(&ids)?;
+        self.check_length(count as usize + cache.as_deref().map_or(0, Cache::len))?;
+        if let Some(cache) = cache.as_deref_mut() {
+            cache.check(&self.config, Some(rows))?;
+            if rows == 1 && cache.tokens.len() == cache.len() {
+                cache.tokens.extend(ids.iter().map(|&id| id as u32));
+            }
+        }
+        let hidden = self.hidden(tokens, cache.as_deref_mut(), Purpose::Graph);
+        // A failure leaves some layers ahead of the others.
+        self.head(&hidden.inspect_err(|_| cache.into_iter().for_each(Cache::clear))?)
+    }
+
+    /// The logits `[rows, vocabulary]` after the last of `tokens`.
+    pub(crate) fn next_logits(&self, tokens: &Array, cache: &mut Cache) -> Result<Array> {
+        self.head(&self.hidden(tokens, Some(cache), Purpose::Generation)?.get((.., -1))?)
+    }
+
+    /// The output of the last block.
+    pub(crate) fn hidden(
+        &self,
+        tokens: &Array,
+        cache: Option<&mut Cache>,
+        purpose: Purpose,
+    ) -> Result<Array> {
+        let Some(cache) = cache else { return self.run(tokens, None, purpose) };
+        let [rows, count] = tokens.dims()?;
+        if cache.is_empty() {
+            (cache.rows, cache.weights_version) = (rows, self.weights_version);
+        } else if cache.weights_version != self.weights_version {
+            // No one state of the weights gives what it will hold.
+            cache.weights_version = 0;
+        }
+        if self.length_threshold.is_some() {
+            let new = tokens.astype(Dtype::Uint32)?;
+            cache.history = Some(ops::concatenate(cache.history.iter().chain([&new]), 1)?);
+            self.read_again_past_threshold(cache, count, purpose)?;
+        }
+        self.run(tokens, Some(cache), purpose)
+    }
+
+    /// Computes the cache anew if `count` more tokens take any row past the length threshold.
+    fn read_again_past_threshold(
+        &self,
+        cache: &mut Cache,
+        count: i32,
+        purpose: Purpose,
+    ) -> Result<()> {
+        let (len, end) = (cache.len, cache.len + count);
+        let padding = if cache.padding.is_empty() { &[0] } else { &cache.padding[..] };
+        let crosses = |&padding: &i32| self.is_long(end - padding) != self.is_long(len - padding);
+        let Some(history) = cache.history.clone().filter(|_| padding.iter().any(crosses)) else {
+            return Ok(());
+        };
+        cache.restart();
+        cache.final_len = end;
+        for start in (0..len).step_by(REREAD_CHUNK as usize) {
+            let chunk = history.get((.., start..len.min(start + REREAD_CHUNK)))?;
+            self.run(&chunk, Some(cache), purpose)?;
+            eval(&cache.arrays())?;
+        }
+        cache.history = Some(history);
+        Ok(())
+    }
+
+    fn is_long(&self, length: i32) -> bool {
+        self.length_threshold.is_some_and(|threshold| length > threshold)
+    }
+
+    fn run(
+        &self,
+        tokens: &Array,
+        mut cache: Option<&mut Cache>,
+        purpose: Purpose,
+    ) -> Result<Array> {
+        let is_wide = cache.as_ref().is_some_and(|cache| cache.is_wide);
+        let x = self.decoder.embed(tokens)?.astype(if is_wide {
+            Dtype::Float32
+        } else {
+            self.dtype
+        })?;
+        let mut pass = Pass::new(tokens, &self.memory, cache.as_deref_mut(), purpose)?;
+        let hidden = self.decoder.layers(tapped("model.embed_tokens", x), &mut pass)?;
+        pass.finish()?;
+        if let Some(cache) = cache {
+            cache.len += tokens.dim(1)?;
+        }
+        Ok(hidden)
+    }
+
+    /// Leaves in `cache` the longest start of `prompt` that it can go on from.
+    pub(crate) fn reuse(&self, cache: &mut Cache, prompt: &[u32]) -> Result<()> {
+        let is_current = cache.weights_version == self.weights_version && cache.rows == 1;
+        let shared = if is_current { cache.shared_with(prompt) } else { 0 };
+        let is_same_side = self.is_long(shared as i32) == self.is_long(cache.len);
+        cache.roll_back(if is_same_side { shared } else { 0 })
+    }
+
+    /// The logits, from the output of the last block.
+    pub(crate) fn head(&self, hidden: &Array) -> Result<Array> {
+        self.logits(&self.normalize(hidden)?)
+    }
+
+    /// The last norm of the output of the last block.
+    pub(crate) fn normalize(&self, hidden: &Array) -> Result<Array> {
+        Ok(tapped("model.norm", self.decoder.norm(hidden)?))
+    }
+
+    /// The logits, from the output of the last norm.
+    pub(crate) fn logits(&self, x: &Array) -> Result<Array> {
+        let (logits, size) = (self.decoder.head(x)?, self.config.vocab_size);
+        let shape = logits.shape();
+        let fits = shape.split_last().is_some_and(|(&last, _)| last == size);
+        ensure!(fits, InvalidArgument, "the logits are {shape:?}, but the vocabulary is {size}");
+        Ok(logits)
+    }
+
+    /// The error for logits that are NaN or infinite, even with activations in `f32`.
+    pub(crate) fn not_finite(&self) -> Error {
+        error!(Backend, "the model's logits are not finite; its weights or adapter may be damaged")
+    }
+
+    pub(crate) fn check_ids<T: Copy + Into<i64>>(&self, ids: &[T]) -> Result<()> {
+        ensure!(!ids.is_empty(), InvalidArgument, "there are no tokens to read");
+        let size = self.config.vocab_size;
+        match ids.iter().map(|&id| id.into()).find(|id| !(0..size.into()).contains(id)) {
+            Some(id) => {
+                Err(error!(InvalidArgument, "token {id} is outside the vocabulary of {size}"))
+            }
+            None => Ok(()),
+        }
+    }
+
+    pub(crate) fn check_length(&self, count: usize) -> Result<()> {
+        let most = self.config.context_length();
+        ensure!(count <= most, InvalidArgument, "{count} tokens do not fit the context of {most}");
+        Ok(())
+    }
+}
+
+fn check_memory(memory: &[Memory], layers: usize) -> Result<()> {
+    let count = memory.len();
+    ensure!(count == layers, InvalidArgument, "the decoder has {count} blocks, not {layers}");
+    for (block, &kind) in memory.iter().enumerate() {
+        let is_valid = match kind {
+            Memory::Window(window) => window > 0,
+            Memory::Shared(source) => {
+                source < block && matches!(memory[source], Memory::Attention | Memory::Window(_))
+            }
+            _ => true,
+        };
+        ensure!(is_valid, InvalidArgument, "block {block} cannot have Memory::{kind:?}");
+    }
+    Ok(())
+}
+
+fn new_version() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
+impl Tree for Model {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        visitor.node(self);
+        self.decoder.visit(visitor);
+    }
+
+    fn visit_mut(&mut self, visitor: &mut VisitorMut<'_>) {
+        visitor.node(self);
+        self.decoder.visit_mut(visitor);
+        self.weights_version = new_version();
+        // The last vector is a norm's weight, which is never quantized or part of an adapter.
+        let Self { decoder, dtype, .. } = self;
+        tree::for_each(&**decoder, |leaf| {
+            let array = leaf.array();
+            if array.ndim() == 1 && array.dtype().is_float() && !decoder.stays_f32(leaf.path()) {
+                *dtype = array.dtype();
+            }
+        });
+    }
+}
+
+impl Clone for Model {
+    fn clone(&self) -> Self {
+        Self {
+            decoder: self.decoder.clone_decoder(),
+            config: Arc::clone(&self.config),
+            memory: Arc::clone(&self.memory),
+            for_mlx_lm: Arc::clone(&self.for_mlx_lm),
+            warnings: self.warnings.clone(),
+            ..*self
+        }
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Model")
+            .field("architecture", &self.config.architecture())
+            .field("layers", &self.memory.len())
+            .field("dtype", &self.dtype())
+            .finish_non_exhaustive()
+    }
+}
+
+impl Config {
+    /// The family of the model.
+    pub fn architecture(&self) -> Architecture {
+        let family = models::find(&self.model_type).filter(|_| !self.is_custom);
+        family.map_or(Architecture::Custom, |(architecture, _)| *architecture)
+    }
+}

@@ -1,0 +1,54 @@
+//! Gemma 3: four norms in a block, and sliding layers that have a RoPE of their own.
+
+use mlx_rs::Result;
+use serde_json::json;
+
+use super::{Built, Family};
+use crate::config::{Config, RopeConfig};
+use crate::layers::{DenseBlock, Settings, Transformer};
+
+/// The larger models' files state only what differs from these.
+const DEFAULTS: &str = r#"{
+    "max_position_embeddings": 131072, "vocab_size": 262208, "hidden_size": 2304,
+    "intermediate_size": 9216, "num_hidden_layers": 26, "num_attention_heads": 8,
+    "num_key_value_heads": 4, "head_dim": 256, "query_pre_attn_scalar": 256,
+    "sliding_window": 4096, "tie_word_embeddings": true, "rope_theta": 1e6,
+    "hidden_activation": "gelu_pytorch_tanh"
+}"#;
+
+pub(super) const FAMILY: Family = Family {
+    prefers_stored_head: true,
+    ..Family::new(&["gemma3_text", "gemma3"], DEFAULTS, build)
+};
+
+fn build(config: &Config) -> Result<Built> {
+    let (mut settings, fields) = (Settings::read(config, &[])?, config.fields());
+    settings.has_head_norms = true;
+    let period = fields.integer("sliding_window_pattern", 1, i32::MAX)?.unwrap_or(6);
+    settings.slide(fields, Settings::stated_window(fields)?, |layer| (layer + 1) % period != 0)?;
+    let base = fields.positive("rope_local_base_freq")?.unwrap_or(1e4);
+    let own = RopeConfig::parameters(fields, "sliding_attention")?;
+    settings.sliding_rope = RopeConfig::parse(config, base, &[own], settings.head_dim, &[])?;
+
+    let mut built = gemma(config, &mut settings)?;
+    let first_full = settings.slides.iter().position(|slides| !slides);
+    built.for_mlx_lm.extend([
+        ("sliding_window_pattern".into(), json!(first_full.unwrap_or(config.layer_count()) + 1)),
+        ("rope_local_base_freq".into(), json!(settings.sliding_rope.base)),
+    ]);
+    Ok(built)
+}
+
+/// What Gemma 2 and 3 share.
+pub(super) fn gemma(config: &Config, settings: &mut Settings) -> Result<Built> {
+    (settings.has_zero_centered_norms, settings.has_sandwich_norms) = (true, true);
+    let norm = settings.norm(config.hidden_size)?;
+    let mut model = Transformer::new(config, norm, |layer| DenseBlock::new(settings, layer))?;
+    model.embedding_scale = Some(f64::from(config.hidden_size).sqrt());
+    let mut built = Built::new(model, settings);
+    built.for_mlx_lm.extend([
+        ("sliding_window".into(), json!(settings.window.unwrap_or(settings.context_length))),
+        ("query_pre_attn_scalar".into(), json!(settings.query_pre_attn_scalar)),
+    ]);
+    Ok(built)
+}

@@ -1,0 +1,18 @@
+//! Mistral: Llama with a sliding window in every layer, or in none.
+
+use mlx_rs::Result;
+
+use super::{Built, Family};
+use crate::config::Config;
+use crate::layers::{DenseBlock, Settings};
+
+const DEFAULTS: &str =
+    r#"{"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}"#;
+
+pub(super) const FAMILY: Family = Family::new(&["mistral"], DEFAULTS, build);
+
+fn build(config: &Config) -> Result<Built> {
+    let (mut settings, fields) = (Settings::read(config, &[])?, config.fields());
+    settings.slide(fields, Settings::stated_window(fields)?, |_| true)?;
+    Built::transformer(config, &settings, DenseBlock::new)
+}

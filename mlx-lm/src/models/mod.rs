@@ -1,0 +1,54 @@
+//! The built-in families. Each is one file, and one line of the list below.
+
+mod family;
+
+pub(crate) use self::family::{Built, Family, Gguf};
+
+macro_rules! families {
+    ($($(#[$doc:meta])+ $variant:ident = $module:ident,)+) => {
+        $(mod $module;)+
+
+        /// A family of models.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum Architecture {
+            $($(#[$doc])+ $variant,)+
+            /// One of your own, from [`LoadOptions::architecture`](crate::LoadOptions::architecture).
+            Custom = 255,
+        }
+
+        impl Architecture {
+            /// The `model_type` in `config.json`.
+            pub const fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $module::FAMILY.model_types[0],)+
+                    Self::Custom => "custom",
+                }
+            }
+        }
+
+        pub(crate) const FAMILIES: &[(Architecture, Family)] =
+            &[$((Architecture::$variant, $module::FAMILY)),+];
+    };
+}
+
+// A new family goes last, since a program may have cast these to numbers.
+families! {
+    /** Llama 2 and 3, SmolLM and SmolLM2. */ Llama = llama,
+    /** Mistral, with or without a sliding window. */ Mistral = mistral,
+    /** Qwen2 and Qwen2.5. */ Qwen2 = qwen2,
+    /** The dense Qwen3 models. */ Qwen3 = qwen3,
+    /** Gemma 3, for text. */ Gemma3 = gemma3,
+    /** The Qwen3 models with experts. */ Qwen3Moe = qwen3_moe,
+}
+
+impl std::fmt::Display for Architecture {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// The family that has this `model_type`.
+pub(crate) fn find(model_type: &str) -> Option<&'static (Architecture, Family)> {
+    FAMILIES.iter().find(|(_, family)| family.model_types.contains(&model_type))
+}

@@ -1,0 +1,34 @@
+//! The checks that every family passes, on the tiny models of `scripts/fixtures/families`.
+
+mod checks;
+
+mod qwen3_moe;
+
+/// Makes a test of each check for the model `$name`, which is also stored with each `$suffix`.
+macro_rules! family_tests {
+    ($name:literal $(, $suffix:literal)*) => {
+        #[test]
+        fn each_stored_form_matches_pytorch() -> mlx_rs::Result<()> {
+            [$name $(, concat!($name, "-", $suffix))*].into_iter().try_for_each(|folder| {
+                $crate::families::checks::matches_pytorch(folder, $name)
+            })
+        }
+
+        $crate::families::family_tests!(@each $name:
+            a_cache_changes_nothing,
+            a_padded_batch_matches_each_row_alone,
+            a_cache_rolls_back_to_a_shared_prefix,
+            half_precision_is_kept_and_is_close,
+            a_quantized_folder_is_close,
+            adapters_learn_and_load
+        );
+    };
+    (@each $name:literal: $($check:ident),+) => {$(
+        #[test]
+        fn $check() -> mlx_rs::Result<()> {
+            $crate::families::checks::$check($name)
+        }
+    )+};
+}
+
+use family_tests;
