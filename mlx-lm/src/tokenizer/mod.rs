@@ -1,6 +1,7 @@
 //! Text to tokens and back.
 
 mod gguf;
+mod message;
 mod stream;
 mod template;
 
@@ -11,8 +12,9 @@ use std::path::Path;
 use mlx_rs::{ErrorKind, Result};
 use serde_json::Value;
 
+pub use self::message::{Message, Role};
 pub(crate) use self::stream::TextStream;
-pub use self::template::{Message, Role, TemplateOptions};
+pub use self::template::TemplateOptions;
 use crate::error::{ensure, error, in_file};
 use crate::files::{self, Object};
 use crate::source::{Source, Storage};

@@ -6,70 +6,11 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind};
 use mlx_rs::Result;
-use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::Message;
 use crate::error::error;
 use crate::files::Object;
-
-/// Who speaks in a conversation.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Role {
-    /// Instructions that hold for the whole conversation.
-    System,
-    /// The person.
-    User,
-    /// The model.
-    Assistant,
-    /// The result of a tool that the model called.
-    Tool,
-}
-
-/// One turn of a conversation. Its JSON is `{"role": "user", "content": "Hello"}`.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Message {
-    role: Role,
-    content: String,
-}
-
-impl Message {
-    /// A message from `role`.
-    pub fn new(role: Role, content: impl Into<String>) -> Self {
-        Self { role, content: content.into() }
-    }
-
-    /// A message from [`Role::System`].
-    pub fn system(content: impl Into<String>) -> Self {
-        Self::new(Role::System, content)
-    }
-
-    /// A message from [`Role::User`].
-    pub fn user(content: impl Into<String>) -> Self {
-        Self::new(Role::User, content)
-    }
-
-    /// A message from [`Role::Assistant`].
-    pub fn assistant(content: impl Into<String>) -> Self {
-        Self::new(Role::Assistant, content)
-    }
-
-    /// Who speaks.
-    pub fn role(&self) -> Role {
-        self.role
-    }
-
-    /// What is said.
-    pub fn content(&self) -> &str {
-        &self.content
-    }
-
-    pub(crate) fn content_mut(&mut self) -> &mut String {
-        &mut self.content
-    }
-}
 
 /// Options of [`Tokenizer::render_chat`](crate::Tokenizer::render_chat).
 #[derive(Clone, Debug, Default)]
@@ -87,6 +28,11 @@ impl TemplateOptions {
     /// Whether the text ends by opening the assistant's turn. By default it does.
     pub fn generation_prompt(self, add: bool) -> Self {
         self.variable("add_generation_prompt", add)
+    }
+
+    /// Sets the tools that the model may call: a list with the JSON schema of each.
+    pub fn tools(self, tools: impl Into<Value>) -> Self {
+        self.variable("tools", tools)
     }
 
     /// Sets a variable that the template reads, such as Qwen3's `enable_thinking`.
@@ -110,24 +56,23 @@ pub(super) fn render(
 ) -> Result<String> {
     let mut variables = special_tokens.clone();
     variables.extend([
-        ("messages".into(), json!(messages)),
+        ("messages".into(), messages.iter().map(Message::for_template).collect()),
         ("add_generation_prompt".into(), json!(true)),
         ("tools".into(), Value::Null),
         ("documents".into(), Value::Null),
     ]);
     variables.extend(options.variables.clone());
-    environment(messages)
+    environment(json!(variables).to_string().len())
         .and_then(|environment| environment.render_str(&portable(source), Serde(&variables)))
         .map_err(|cause| error!(InvalidArgument, "the chat template failed: {cause}"))
 }
 
-fn environment(messages: &[Message]) -> Result<Environment<'static>, minijinja::Error> {
+fn environment(input_bytes: usize) -> Result<Environment<'static>, minijinja::Error> {
     let mut environment = Environment::new();
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     // A template comes with the model, and must not be able to run for ever.
-    let size: usize = messages.iter().map(|message| 100 + message.content.len()).sum();
-    environment.set_fuel(Some(1_000_000 + 100 * size as u64));
+    environment.set_fuel(Some(1_000_000 + 400 * input_bytes as u64));
     // Python cannot iterate over `None`, and templates test `tools` that way.
     environment.add_test("iterable", |value: &minijinja::Value| {
         !value.is_none() && value.try_iter().is_ok()

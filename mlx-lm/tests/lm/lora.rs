@@ -88,8 +88,8 @@ fn a_bad_example_is_named_by_its_line() -> Result<()> {
         parse(r#"{"messages": [{"role": "human", "content": "a"}]}"#),
         &["line 3", "human"],
     );
-    let calling = json!({ "messages": [{ "role": "assistant", "content": "", "tool_calls": [] }] });
-    assert_error(parse(&calling.to_string()), &["line 3", "tool_calls"]);
+    let misspelt = json!({ "messages": [{ "role": "assistant", "contents": "" }] });
+    assert_error(parse(&misspelt.to_string()), &["line 3", "`content`"]);
     assert_error(Dataset::parse("\n", &tokenizer), &["no examples"]);
 
     let (mut model, long) =

@@ -13,6 +13,7 @@ mod generation;
 mod loading;
 mod lora;
 mod memory;
+mod messages;
 mod quantize;
 mod released;
 mod sampling;
