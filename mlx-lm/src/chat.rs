@@ -82,7 +82,9 @@ impl Iterator for Reply<'_> {
     type Item = Result<String>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        Some(self.text.next()?.inspect(|piece| self.kept.push_str(piece)))
+        let piece = self.text.next()?;
+        // A template writes the special tokens itself, and some refuse a message that has them.
+        Some(piece.inspect(|_| self.kept.push_str(&self.text.plain_text()[self.kept.len()..])))
     }
 }
 

@@ -19,6 +19,7 @@ pub struct GenerateOptions {
     pub(super) repetition_penalty: f64,
     pub(super) seed: Option<u64>,
     pub(super) stops: Vec<String>,
+    pub(super) show_special_tokens: bool,
     pub(super) ignore_eos: bool,
     pub(super) prefill_chunk: usize,
 }
@@ -35,6 +36,7 @@ impl GenerateOptions {
             repetition_penalty: 1.0,
             seed: None,
             stops: Vec::new(),
+            show_special_tokens: false,
             ignore_eos: false,
             prefill_chunk: 1024,
         }
@@ -81,9 +83,17 @@ impl GenerateOptions {
 
     /// Adds a string that ends the text, and is left out of it. It needs
     /// [`text`](crate::Tokens::text) or a [`Chat`](crate::Chat).
+    ///
+    /// It may contain special tokens, such as `[/THINK]`. A part of one matches nothing.
     pub fn stop(mut self, text: impl Into<String>) -> Self {
         self.stops.push(text.into());
         self
+    }
+
+    /// Writes special tokens, such as `[THINK]`, into the text. By default they are left out. The
+    /// token that ends the text is never written, and a [`Chat`](crate::Chat) keeps none of them.
+    pub fn show_special_tokens(self, show_special_tokens: bool) -> Self {
+        Self { show_special_tokens, ..self }
     }
 
     /// Treats end-of-text tokens like any others.

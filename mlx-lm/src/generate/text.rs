@@ -20,6 +20,11 @@ impl Text<'_> {
     pub fn summary(&self) -> &Summary {
         &self.0.summaries()[0]
     }
+
+    /// The pieces so far, without special tokens.
+    pub(crate) fn plain_text(&self) -> &str {
+        self.0.streams[0].plain_text()
+    }
 }
 
 impl Iterator for Text<'_> {
@@ -42,9 +47,10 @@ pub struct BatchText<'a> {
 
 impl<'a> BatchText<'a> {
     pub(super) fn new(mut engine: Engine<'a>, tokenizer: &'a Tokenizer, continues: bool) -> Self {
-        engine.eos_tokens.extend(tokenizer.eos_token());
+        engine.eos_tokens.extend(tokenizer.end_tokens());
         let stream = |prompt: &Vec<u32>| {
-            TextStream::new(tokenizer, if continues { prompt } else { &[] }, &engine.options.stops)
+            let (before, options) = (if continues { &prompt[..] } else { &[] }, &engine.options);
+            TextStream::new(tokenizer, before, &options.stops, options.show_special_tokens)
         };
         Self { streams: engine.prompts.iter().map(stream).collect(), engine }
     }

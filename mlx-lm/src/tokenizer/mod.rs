@@ -1,5 +1,6 @@
 //! Text to tokens and back.
 
+mod folder;
 mod gguf;
 mod message;
 mod stream;
@@ -7,31 +8,32 @@ mod template;
 
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::Path;
 
 use mlx_rs::{ErrorKind, Result};
-use serde_json::Value;
 
 pub use self::message::{Message, Role};
 pub(crate) use self::stream::TextStream;
 pub use self::template::TemplateOptions;
-use crate::error::{ensure, error, in_file};
-use crate::files::{self, Object};
+use self::template::Templates;
+use crate::error::{error, in_file};
+use crate::files::Object;
 use crate::source::{Source, Storage};
 
 /// A model's tokenizer and chat template.
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
-    template: Option<String>,
+    templates: Templates,
     /// The texts of `bos_token`, `eos_token` and the like, which templates use.
     special_tokens: Object,
+    /// The tokens that end a turn, besides `eos_token`.
+    turn_ends: Vec<u32>,
 }
 
 impl Tokenizer {
     /// Reads a folder's `tokenizer.json` and its companions, or a GGUF file's header.
     pub fn load(source: &Source) -> Result<Self> {
         match source.storage() {
-            Storage::Folder(folder) => Self::from_folder(folder),
+            Storage::Folder(folder) => folder::read(folder),
             Storage::Gguf(file) => gguf::read(file.metadata()).map_err(in_file(source.path())),
         }
     }
@@ -57,14 +59,12 @@ impl Tokenizer {
         messages: &[Message],
         options: impl Into<TemplateOptions>,
     ) -> Result<String> {
-        let absent = || error!(Unsupported, "this model has no chat template");
-        let source = self.template.as_deref().ok_or_else(absent)?;
-        template::render(source, messages, &self.special_tokens, &options.into())
+        self.templates.render(messages, &self.special_tokens, &options.into())
     }
 
     /// Whether the model has a chat template. One that only continues text has none.
     pub fn has_chat_template(&self) -> bool {
-        self.template.is_some()
+        self.templates.default.is_some()
     }
 
     /// The text of `tokens`, leaving out special tokens and ids that have no text.
@@ -82,6 +82,17 @@ impl Tokenizer {
         self.token_id(self.special_tokens.get("eos_token")?.as_str()?)
     }
 
+    /// Every token that ends generation.
+    pub(crate) fn end_tokens(&self) -> impl Iterator<Item = u32> {
+        self.eos_token().into_iter().chain(self.turn_ends.iter().copied())
+    }
+
+    /// The text of a token that [`decode`](Self::decode) leaves out.
+    fn special_text(&self, token: u32) -> Option<String> {
+        let added = self.inner.get_added_vocabulary();
+        self.inner.id_to_token(token).filter(|text| added.is_special_token(text))
+    }
+
     fn encode_text(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
         let encode = || self.inner.encode_fast(text, add_special_tokens);
         Ok(guarded(ErrorKind::InvalidArgument, encode)?.get_ids().to_vec())
@@ -95,33 +106,6 @@ impl Tokenizer {
             Ok(tokenizer)
         })
     }
-
-    fn from_folder(folder: &Path) -> Result<Self> {
-        let path = folder.join("tokenizer.json");
-        ensure!(
-            path.exists(),
-            NotFound,
-            "{} has no tokenizer.json; `save_pretrained` on a transformers tokenizer writes one",
-            folder.display()
-        );
-        let inner = Self::parse(&files::read_text(&path)?).map_err(in_file(&path))?;
-
-        let mut settings = files::read_optional_object(&folder.join("special_tokens_map.json"))?;
-        for name in ["chat_template.json", "tokenizer_config.json"] {
-            let more = files::read_optional_object(&folder.join(name))?;
-            settings.extend(more.into_iter().filter(|(_, value)| !value.is_null()));
-        }
-        let template = match folder.join("chat_template.jinja") {
-            path if path.exists() => Some(files::read_text(&path)?),
-            _ => settings.get("chat_template").and_then(default_template).map(str::to_owned),
-        };
-        let tokens = settings.iter().filter(|(key, _)| key.ends_with("_token"));
-        let special_tokens = tokens.filter_map(|(key, token)| {
-            let text = token.get("content").unwrap_or(token).as_str()?;
-            Some((key.clone(), text.into()))
-        });
-        Ok(Self { inner, template, special_tokens: special_tokens.collect() })
-    }
 }
 
 impl fmt::Debug for Tokenizer {
@@ -129,16 +113,6 @@ impl fmt::Debug for Tokenizer {
         f.debug_struct("Tokenizer")
             .field("special_tokens", &self.special_tokens)
             .finish_non_exhaustive()
-    }
-}
-
-/// `chat_template` is one template, or a list of named ones.
-fn default_template(value: &Value) -> Option<&str> {
-    match value {
-        Value::Array(named) => {
-            named.iter().find(|one| one["name"] == "default")?["template"].as_str()
-        }
-        single => single.as_str(),
     }
 }
 

@@ -16,16 +16,38 @@ pub(crate) struct TextStream<'a> {
     tokens: Vec<u32>,
     decoded: usize,
     stops: Vec<String>,
-    held: String,
+    shows_special_tokens: bool,
+    held: Vec<Unit>,
+    plain_text: String,
     stopped: bool,
+}
+
+/// What a stop string matches whole or not at all. So `]` does not stop at the token `[THINK]`.
+#[derive(Debug)]
+enum Unit {
+    Character(char),
+    Special(String),
 }
 
 impl<'a> TextStream<'a> {
     /// The text will continue that of `before`.
-    pub fn new(tokenizer: &'a Tokenizer, before: &[u32], stops: &[String]) -> Self {
+    pub fn new(
+        tokenizer: &'a Tokenizer,
+        before: &[u32],
+        stops: &[String],
+        shows_special_tokens: bool,
+    ) -> Self {
         let tokens = before[before.len().saturating_sub(CONTEXT)..].to_vec();
-        let (decoded, stops) = (tokens.len(), stops.to_vec());
-        Self { tokenizer, tokens, decoded, stops, held: String::new(), stopped: false }
+        Self {
+            tokenizer,
+            decoded: tokens.len(),
+            tokens,
+            stops: stops.to_vec(),
+            shows_special_tokens,
+            held: Vec::new(),
+            plain_text: String::new(),
+            stopped: false,
+        }
     }
 
     /// Whether a stop string has come.
@@ -33,23 +55,41 @@ impl<'a> TextStream<'a> {
         self.stopped
     }
 
+    /// All that was given out, without special tokens.
+    pub fn plain_text(&self) -> &str {
+        &self.plain_text
+    }
+
     pub fn push(&mut self, token: u32) -> Result<String> {
-        self.tokens.push(token);
+        let special = self.tokenizer.special_text(token);
+        match &special {
+            None => self.tokens.push(token),
+            Some(text) if self.shows_special_tokens || self.is_in_a_stop(text) => {}
+            Some(_) => return Ok(String::new()),
+        }
         let text = self.undecoded_text()?;
-        if text.is_empty() || text.ends_with(char::REPLACEMENT_CHARACTER) {
+        if special.is_none() && text.ends_with(char::REPLACEMENT_CHARACTER) {
             return Ok(String::new());
         }
-        self.tokens.drain(..self.decoded);
-        self.decoded = self.tokens.len();
-        Ok(self.release(&text))
+        if !text.is_empty() {
+            self.tokens.drain(..self.decoded);
+            self.decoded = self.tokens.len();
+        }
+        self.held.extend(text.chars().map(Unit::Character).chain(special.map(Unit::Special)));
+        Ok(self.release())
     }
 
     /// Whatever was held back, but for a last character that was never completed.
     pub fn finish(&mut self) -> Result<String> {
         let text = self.undecoded_text()?;
         self.decoded = self.tokens.len();
-        let released = self.release(text.trim_end_matches(char::REPLACEMENT_CHARACTER));
-        Ok(released + &std::mem::take(&mut self.held))
+        let whole = text.trim_end_matches(char::REPLACEMENT_CHARACTER);
+        self.held.extend(whole.chars().map(Unit::Character));
+        Ok(self.release() + &self.take(self.held.len()))
+    }
+
+    fn is_in_a_stop(&self, text: &str) -> bool {
+        self.stops.iter().any(|stop| stop.contains(text))
     }
 
     fn undecoded_text(&self) -> Result<String> {
@@ -61,17 +101,47 @@ impl<'a> TextStream<'a> {
         }
     }
 
-    fn release(&mut self, text: &str) -> String {
-        self.held.push_str(text);
-        let first_stop = self.stops.iter().filter_map(|stop| self.held.find(stop)).min();
-        if let Some(start) = first_stop {
+    fn release(&mut self) -> String {
+        let first = |is_wanted: fn(&str) -> bool| {
+            (0..self.held.len()).find(|&at| {
+                self.stops
+                    .iter()
+                    .any(|stop| unmatched(stop, &self.held[at..]).is_some_and(is_wanted))
+            })
+        };
+        if let Some(start) = first(str::is_empty) {
             self.stopped = true;
             self.held.truncate(start);
-            return std::mem::take(&mut self.held);
+            return self.take(start);
         }
-        let may_stop =
-            |&at: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.held[at..]));
-        let certain = self.held.char_indices().map(|(at, _)| at).find(may_stop);
-        self.held.drain(..certain.unwrap_or(self.held.len())).collect()
+        self.take(first(|_| true).unwrap_or(self.held.len()))
     }
+
+    fn take(&mut self, count: usize) -> String {
+        let mut text = String::new();
+        for unit in self.held.drain(..count) {
+            match unit {
+                Unit::Character(character) => {
+                    text.push(character);
+                    self.plain_text.push(character);
+                }
+                Unit::Special(token) if self.shows_special_tokens => text += &token,
+                Unit::Special(_) => {}
+            }
+        }
+        text
+    }
+}
+
+/// The part of `stop` that has yet to come after `units`, or `None` if they cannot start it. A
+/// special token in the middle that `stop` does not name is passed over.
+fn unmatched<'a>(mut stop: &'a str, units: &[Unit]) -> Option<&'a str> {
+    for (index, unit) in units.iter().enumerate() {
+        stop = match unit {
+            _ if stop.is_empty() => break,
+            Unit::Character(character) => stop.strip_prefix(*character)?,
+            Unit::Special(token) => stop.strip_prefix(token).or((index > 0).then_some(stop))?,
+        };
+    }
+    Some(stop)
 }

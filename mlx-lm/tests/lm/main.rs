@@ -17,5 +17,7 @@ mod messages;
 mod quantize;
 mod released;
 mod sampling;
+mod templates;
 mod text;
 mod tokenizers;
+mod vocabularies;

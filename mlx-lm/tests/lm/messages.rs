@@ -1,13 +1,12 @@
 //! Messages with more than a role and a text. scripts/fixtures/lm_templates.py records them.
 
-use std::fs;
-
-use mlx_lm::{Message, Role, Source, TemplateOptions, Tokenizer};
+use mlx_lm::{Message, Role};
 use mlx_rs::Result;
 use serde_json::{Value, json};
 
-use crate::fixtures::{self, Copy};
+use crate::fixtures;
 use crate::support::assert_error;
+use crate::templates::render;
 
 #[test]
 fn a_template_sees_every_field_and_the_tools() -> Result<()> {
@@ -17,13 +16,7 @@ fn a_template_sees_every_field_and_the_tools() -> Result<()> {
     assert_eq!([messages[1].content(), messages[2].content()], ["When is high tide?", ""]);
     assert_eq!(messages[5].field("weight"), Some(&json!(0)));
 
-    let folder = Copy::of("qwen3");
-    fs::write(
-        folder.file("chat_template.jinja"),
-        recorded["fields"]["template"].as_str().unwrap(),
-    )?;
-    let options = TemplateOptions::new().tools(recorded["tools"].clone());
-    let text = Tokenizer::load(&Source::open(&folder)?)?.render_chat(&messages, options)?;
+    let text = render(recorded["fields"]["template"].as_str().unwrap())?;
     assert_eq!(text, recorded["fields"]["text"]);
     Ok(())
 }

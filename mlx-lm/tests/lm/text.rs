@@ -1,6 +1,6 @@
 //! Streamed text: whole characters and stop strings.
 
-use mlx_lm::{Config, FinishReason, GenerateOptions, Model, Tokenizer};
+use mlx_lm::{Chat, Config, FinishReason, GenerateOptions, Message, Model, Tokenizer};
 use mlx_rs::prelude::*;
 use proptest::prelude::{any, prop_assert, prop_assert_eq};
 use proptest::test_runner::{Config as Cases, RngAlgorithm, TestRng, TestRunner};
@@ -9,7 +9,7 @@ use crate::fixtures::{exactly, generate, model, tokenizer};
 use crate::support::assert_error;
 
 /// A model that follows each of `script`'s tokens with the next.
-fn reciter(script: &[u32]) -> Result<Model> {
+pub fn reciter(script: &[u32]) -> Result<Model> {
     let config = Config::from_json(
         r#"{"model_type": "llama", "vocab_size": 384, "hidden_size": 384, "intermediate_size": 2,
             "num_hidden_layers": 1, "num_attention_heads": 1, "head_dim": 2}"#,
@@ -70,6 +70,41 @@ fn text_ends_before_the_first_stop_string() -> Result<()> {
     // Text that only began like a stop string, or that is in the prompt, is not lost.
     let whole = (" the XYé日Z".to_owned(), FinishReason::EndOfText);
     assert_eq!(until(&["XYé!", "日Z!", "Q", ": "])?, whole);
+    Ok(())
+}
+
+#[test]
+fn a_stop_string_matches_a_special_token_whole() -> Result<()> {
+    let tokenizer = tokenizer("qwen3");
+    for (stop, hidden, shown) in [
+        ("<|start|>", "R", "R"),
+        ("R<|start|>S", "", ""),
+        ("<|bos|>é", "RS", "R<|start|>S"),
+        // A token that the stop string does not name cannot hide it.
+        ("Sé", "R", "R<|start|>"),
+        ("|", "RSéZ", "R<|start|>S<|bos|>éZ"),
+        ("<|start|>Z", "RSéZ", "R<|start|>S<|bos|>éZ"),
+    ] {
+        for (shows, expected) in [(false, hidden), (true, shown)] {
+            let options = GenerateOptions::new().stop(stop).show_special_tokens(shows);
+            let (pieces, reason) = recite(&tokenizer, ["Q", "R<|start|>S<|bos|>éZ"], options)?;
+            assert_eq!(pieces.concat(), expected, "{stop}");
+            assert_eq!(reason == FinishReason::StopString, !expected.ends_with('Z'), "{stop}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_chat_shows_special_tokens_and_does_not_keep_them() -> Result<()> {
+    let (tokenizer, reply) = (tokenizer("qwen3"), "R<|bos|>S");
+    let prompt = tokenizer.encode_chat(&[Message::user("Q")], ())?;
+    let script = [&prompt[prompt.len() - 1..], &tokenizer.encode(&format!("{reply}<|end|>"))?];
+    let model = reciter(&script.concat())?;
+    let mut chat = Chat::new(&model, &tokenizer);
+    let pieces = chat.send("Q", GenerateOptions::new().show_special_tokens(true))?;
+    assert_eq!(pieces.collect::<Result<String>>()?, reply);
+    assert_eq!(chat.messages()[1], Message::assistant("RS"));
     Ok(())
 }
 

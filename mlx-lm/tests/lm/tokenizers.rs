@@ -72,6 +72,31 @@ fn older_layouts_of_the_settings_are_read() -> Result<()> {
 }
 
 #[test]
+fn the_files_beside_the_tokenizer_add_to_it_as_in_transformers() -> Result<()> {
+    let recorded = fixtures::json("tokenizer-settings.json");
+    for (name, case) in recorded["cases"].as_object().unwrap() {
+        let folder = Copy::of("qwen3");
+        fs::remove_file(folder.file("chat_template.jinja"))?;
+        for (file, text) in case["files"].as_object().unwrap() {
+            fs::create_dir_all(folder.file(file).parent().unwrap())?;
+            fs::write(folder.file(file), text.as_str().unwrap())?;
+        }
+        let (tokenizer, messages) = (load(&folder)?, [Message::user("a")]);
+        let tokens = tokenizer.encode(recorded["text"].as_str().unwrap())?;
+        assert_eq!(tokens, ids(&case["ids"]), "{name}");
+        assert_eq!(tokenizer.decode(&tokens)?, case["decoded"], "{name}");
+        assert_eq!(tokenizer.render_chat(&messages, ())?, case["chat"], "{name}");
+        let tools = TemplateOptions::new().tools(recorded["tools"].clone());
+        assert_eq!(tokenizer.render_chat(&messages, tools)?, case["chat_with_tools"], "{name}");
+    }
+    let folder = Copy::of("qwen3").edit_json("tokenizer_config.json", |settings| {
+        settings["added_tokens_decoder"] = json!({ "384": {} });
+    });
+    assert_error(load(&folder), &["tokenizer_config.json", "added_tokens_decoder", "384"]);
+    Ok(())
+}
+
+#[test]
 fn truncation_left_over_from_training_is_ignored() -> Result<()> {
     let folder = Copy::of("qwen3").edit_json("tokenizer.json", |file| {
         file["truncation"] = json!({ "direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0 });
@@ -92,6 +117,7 @@ fn a_template_that_fails_is_an_error() -> Result<()> {
     let endless = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}";
     assert_error(render(endless), &["chat template", "fuel"]);
     assert_eq!(render("{{ 1 if tools is iterable }}{{ 2 if messages is iterable }}")?, "2");
+    assert_error(render("\n"), &["chat template is empty"]);
     assert_error(render("{% if %}"), &["chat template", "syntax"]);
     assert_error(render("{{ strftime_now('%Q') }}"), &["date format"]);
     assert!(render("{{ strftime_now('%Y') }}")?.parse::<u32>().unwrap() > 2000);

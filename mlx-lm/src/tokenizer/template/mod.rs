@@ -1,15 +1,18 @@
 //! Chat templates, rendered as transformers renders them.
 
+mod json;
+mod python;
+
 use std::fmt::Write;
 
+use minijinja::Environment;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
-use minijinja::{Environment, ErrorKind};
 use mlx_rs::Result;
 use serde_json::{Value, json};
 
 use super::Message;
-use crate::error::error;
+use crate::error::{ensure, error};
 use crate::files::Object;
 
 /// Options of [`Tokenizer::render_chat`](crate::Tokenizer::render_chat).
@@ -48,43 +51,56 @@ impl From<()> for TemplateOptions {
     }
 }
 
-pub(super) fn render(
-    source: &str,
-    messages: &[Message],
-    special_tokens: &Object,
-    options: &TemplateOptions,
-) -> Result<String> {
-    let mut variables = special_tokens.clone();
-    variables.extend([
-        ("messages".into(), messages.iter().map(Message::for_template).collect()),
-        ("add_generation_prompt".into(), json!(true)),
-        ("tools".into(), Value::Null),
-        ("documents".into(), Value::Null),
-    ]);
-    variables.extend(options.variables.clone());
-    environment(json!(variables).to_string().len())
-        .and_then(|environment| environment.render_str(&portable(source), Serde(&variables)))
-        .map_err(|cause| error!(InvalidArgument, "the chat template failed: {cause}"))
+/// A model's chat templates.
+#[derive(Default)]
+pub(super) struct Templates {
+    pub default: Option<String>,
+    /// A few models have a second one, for conversations with tools.
+    pub tool_use: Option<String>,
+}
+
+impl Templates {
+    pub fn render(
+        &self,
+        messages: &[Message],
+        special_tokens: &Object,
+        options: &TemplateOptions,
+    ) -> Result<String> {
+        let mut variables = special_tokens.clone();
+        variables.extend([
+            ("messages".into(), messages.iter().map(Message::for_template).collect()),
+            ("add_generation_prompt".into(), json!(true)),
+            ("tools".into(), Value::Null),
+            ("documents".into(), Value::Null),
+        ]);
+        variables.extend(options.variables.clone());
+        let for_tools = self.tool_use.as_ref().filter(|_| !variables["tools"].is_null());
+        let source = for_tools.or(self.default.as_ref());
+        let source =
+            source.ok_or_else(|| error!(Unsupported, "this model has no chat template"))?;
+        ensure!(!source.trim().is_empty(), InvalidFile, "the chat template is empty");
+        let variables = Value::Object(variables);
+        environment(variables.to_string().len())
+            .and_then(|environment| environment.render_str(&portable(source), Serde(&variables)))
+            .map_err(|cause| error!(InvalidArgument, "the chat template failed: {cause}"))
+    }
 }
 
 fn environment(input_bytes: usize) -> Result<Environment<'static>, minijinja::Error> {
     let mut environment = Environment::new();
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     // A template comes with the model, and must not be able to run for ever.
     environment.set_fuel(Some(1_000_000 + 400 * input_bytes as u64));
-    // Python cannot iterate over `None`, and templates test `tools` that way.
-    environment.add_test("iterable", |value: &minijinja::Value| {
-        !value.is_none() && value.try_iter().is_ok()
-    });
+    python::install(&mut environment);
+    environment.add_filter("tojson", json::tojson);
     environment.add_function("raise_exception", |message: String| -> Result<(), _> {
-        Err(minijinja::Error::new(ErrorKind::InvalidOperation, message))
+        Err(python::invalid(message))
     });
     environment.add_function("strftime_now", |format: &str| {
         let mut text = String::new();
         write!(text, "{}", chrono::Local::now().format(format))
             .map(|()| text)
-            .map_err(|_| minijinja::Error::new(ErrorKind::InvalidOperation, "bad date format"))
+            .map_err(|_| python::invalid("bad date format"))
     });
     Ok(environment)
 }
@@ -92,12 +108,13 @@ fn environment(input_bytes: usize) -> Result<Environment<'static>, minijinja::Er
 /// Python's Jinja reads every line ending as `\n`, and transformers adds a `generation` block
 /// that marks text for training without changing it.
 fn portable(source: &str) -> String {
-    let mut source = source.replace("\r\n", "\n");
-    for (tag, plain) in [("generation", "if true"), ("endgeneration", "endif")] {
-        for (open, close) in [("{%", "%}"), ("{%-", "%}"), ("{%", "-%}"), ("{%-", "-%}")] {
-            let spell = |word| format!("{open} {word} {close}");
-            source = source.replace(&spell(tag), &spell(plain));
+    let source = source.replace("\r\n", "\n").replace('\r', "\n");
+    let rename = |rest: &str| {
+        let name = rest.split_once("%}").map(|(tag, _)| tag.trim_matches(['-', '+']).trim());
+        match name {
+            Some("generation" | "endgeneration") => rest.replacen("generation", "with", 1),
+            _ => rest.to_owned(),
         }
-    }
-    source
+    };
+    source.split("{%").map(rename).collect::<Vec<_>>().join("{%")
 }

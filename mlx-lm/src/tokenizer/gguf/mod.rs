@@ -1,12 +1,18 @@
 //! Reads a GGUF vocabulary by restating it as a `tokenizer.json`.
 
+mod pre_tokenizers;
+mod turn_ends;
+
 use std::collections::HashMap;
 
 use mlx_rs::Result;
 use mlx_rs::io::{Metadata, Value as Entry};
 use serde_json::{Value, json};
 
+use self::pre_tokenizers::{PreTokenizer, bytes};
+use self::turn_ends::{CONTROL, TURN_ENDS, turn_ends};
 use super::Tokenizer;
+use super::template::Templates;
 use crate::error::{ensure, error};
 use crate::fields::missing;
 use crate::files::Object;
@@ -14,7 +20,6 @@ use crate::files::Object;
 // The numbers in `tokenizer.ggml.token_type`.
 const NORMAL: i64 = 1;
 const UNKNOWN: i64 = 2;
-const CONTROL: i64 = 3;
 const USER_DEFINED: i64 = 4;
 
 /// How SentencePiece writes a space.
@@ -28,7 +33,13 @@ struct Vocabulary<'a> {
 }
 
 pub(super) fn read(metadata: &Metadata) -> Result<Tokenizer> {
-    let vocabulary = Vocabulary::new(metadata)?;
+    let (mut vocabulary, turn_ends) = (Vocabulary::new(metadata)?, turn_ends(metadata));
+    // Some converters leave these as ordinary tokens, which a template's text would not become.
+    for &id in &turn_ends {
+        if vocabulary.tokens.get(id as usize).is_some_and(|text| TURN_ENDS.contains(text)) {
+            vocabulary.kinds[id as usize] = CONTROL;
+        }
+    }
     let (mut json, adds_bos) = match vocabulary.get("model").and_then(Entry::as_str) {
         Some("gpt2") => vocabulary.byte_level()?,
         Some("llama") => (vocabulary.sentence_pieces()?, true),
@@ -47,12 +58,14 @@ pub(super) fn read(metadata: &Metadata) -> Result<Tokenizer> {
     let special_tokens = names.into_iter().filter_map(|(name, variable)| {
         Some((format!("{variable}_token"), vocabulary.special(name)?.into()))
     });
+    let template = |key| metadata.get(key).and_then(Entry::as_str).map(str::to_owned);
     Ok(Tokenizer {
         inner: Tokenizer::parse(&json.to_string())?,
-        template: metadata
-            .get("tokenizer.chat_template")
-            .and_then(Entry::as_str)
-            .map(str::to_owned),
+        templates: Templates {
+            default: template("tokenizer.chat_template"),
+            tool_use: template("tokenizer.chat_template.tool_use"),
+        },
+        turn_ends,
         special_tokens: special_tokens.collect(),
     })
 }
@@ -124,37 +137,16 @@ impl<'a> Vocabulary<'a> {
 
     /// The tokenizer, and whether its family starts a text with a token.
     fn byte_level(&self) -> Result<(Value, bool)> {
-        // The file only names the rule that splits text into words.
-        let family =
-            self.get("pre").and_then(Entry::as_str).ok_or_else(|| missing("tokenizer.ggml.pre"))?;
-        let words = |digits: &str| {
-            let letters = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+";
-            let rest = r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-            let pattern = json!({ "Regex": format!("{letters}|{digits}|{rest}") });
-            json!({ "type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": false })
-        };
-        let bytes = |splits_words: bool| {
-            json!({
-                "type": "ByteLevel", "use_regex": splits_words,
-                "add_prefix_space": false, "trim_offsets": false,
-            })
-        };
-        let is_llama3 = matches!(family, "llama3" | "llama-v3" | "llama-bpe");
-        let is_qwen = matches!(family, "qwen2" | "deepseek-r1-qwen");
-        let steps = match family {
-            _ if is_llama3 => vec![words(r"\p{N}{1,3}"), bytes(false)],
-            _ if is_qwen => vec![words(r"\p{N}"), bytes(false)],
-            "smollm" => vec![json!({ "type": "Digits", "individual_digits": true }), bytes(true)],
-            "gpt-2" => vec![bytes(true)],
-            _ => return Err(error!(Unsupported, "tokenizer.ggml.pre {family:?} is not supported")),
-        };
+        let name = self.get("pre").and_then(Entry::as_str);
+        let rule = PreTokenizer::named(name.ok_or_else(|| missing("tokenizer.ggml.pre"))?)?;
+        let merges = self.list("merges", Entry::as_str)?;
         let tokenizer = json!({
-            "normalizer": is_qwen.then(|| json!({ "type": "NFC" })),
-            "pre_tokenizer": { "type": "Sequence", "pretokenizers": steps },
+            "normalizer": rule.normalizer,
+            "pre_tokenizer": { "type": "Sequence", "pretokenizers": rule.steps },
             "decoder": bytes(true),
-            "model": { "merges": self.list("merges", Entry::as_str)?, "ignore_merges": is_llama3 },
+            "model": { "merges": merges, "ignore_merges": rule.ignore_merges },
         });
-        Ok((tokenizer, is_llama3))
+        Ok((tokenizer, rule.adds_bos))
     }
 
     fn sentence_pieces(&self) -> Result<Value> {
@@ -178,13 +170,13 @@ impl<'a> Vocabulary<'a> {
 
     /// SentencePiece joins whichever neighbours make the token with the highest score.
     fn merges_by_score(&self) -> Result<Vec<(&'a str, &'a str)>> {
-        const LONGEST: usize = 1024;
+        const MAX_TOKEN_BYTES: usize = 1024;
         let scores = self.for_each_token("scores", Entry::as_f64)?;
         let mut order: Vec<_> = (0..scores.len()).filter(|&id| self.kinds[id] == NORMAL).collect();
         order.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
         let tokens = order.into_iter().map(|id| self.tokens[id]);
-        let is_short = tokens.clone().all(|token| token.len() <= LONGEST);
-        ensure!(is_short, InvalidFile, "a token is longer than {LONGEST} bytes");
+        let is_short = tokens.clone().all(|token| token.len() <= MAX_TOKEN_BYTES);
+        ensure!(is_short, InvalidFile, "a token is longer than {MAX_TOKEN_BYTES} bytes");
         let splits =
             tokens.flat_map(|token| token.char_indices().skip(1).map(|(at, _)| token.split_at(at)));
         Ok(splits.filter(|(a, b)| self.ids.contains_key(a) && self.ids.contains_key(b)).collect())
