@@ -10,6 +10,7 @@ mod model;
 mod output;
 mod progress;
 mod report;
+mod template;
 mod terminal;
 mod weights;
 

@@ -127,6 +127,10 @@ pub struct SamplingArgs {
     /// End the text before this string; it can be given several times
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     stop: Vec<String>,
+
+    /// Write special tokens, such as the marks around reasoning, instead of leaving them out
+    #[arg(long)]
+    show_special_tokens: bool,
 }
 
 impl SamplingArgs {
@@ -139,6 +143,7 @@ impl SamplingArgs {
         options = self.top_p.into_iter().fold(options, GenerateOptions::top_p);
         options = self.min_p.into_iter().fold(options, GenerateOptions::min_p);
         options = self.stop.iter().fold(options, GenerateOptions::stop);
+        options = options.show_special_tokens(self.show_special_tokens);
         options.check()?;
         self.seed.map(mlx_rs::random::seed).transpose()?;
         Ok(options)

@@ -9,6 +9,7 @@ use serde_json::json;
 use super::generate::{describe, stream};
 use crate::model::{SamplingArgs, TunedModelArgs};
 use crate::output::{self, Output, Report};
+use crate::template::TemplateArgs;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -18,6 +19,9 @@ pub struct Args {
     /// Instructions that come before the conversation
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     system: Option<String>,
+
+    #[command(flatten)]
+    template: TemplateArgs,
 
     #[command(flatten)]
     sampling: SamplingArgs,
@@ -31,7 +35,7 @@ pub fn run(args: Args, output: Output) -> Result<Report> {
         tokenizer.has_chat_template(),
         "this model has no chat template; use `mlx generate --raw`"
     );
-    let mut chat = Chat::new(&model, &tokenizer);
+    let mut chat = Chat::new(&model, &tokenizer).with_template_options(args.template.options());
     chat.messages_mut().extend(args.system.map(Message::system));
 
     let is_interactive = io::stdin().is_terminal();

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use crate::model::{SamplingArgs, TunedModelArgs};
 use crate::output::{self, Output, Report};
+use crate::template::TemplateArgs;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -19,12 +20,15 @@ pub struct Args {
     prompt: String,
 
     /// Continue the prompt as it is, without the chat template
-    #[arg(long)]
+    #[arg(long, conflicts_with = "template_var")]
     raw: bool,
 
     /// Instructions that come before the prompt
     #[arg(long, value_name = "TEXT", conflicts_with = "raw", allow_hyphen_values = true)]
     system: Option<String>,
+
+    #[command(flatten)]
+    template: TemplateArgs,
 
     #[command(flatten)]
     sampling: SamplingArgs,
@@ -40,7 +44,7 @@ pub fn run(args: Args, output: Output) -> Result<Report> {
     let (tokenizer, model) = (Tokenizer::load(&source)?, args.model.load(&source)?);
 
     let has_template = tokenizer.has_chat_template();
-    let json = if args.raw || (!has_template && args.system.is_none()) {
+    let json = if args.raw || (!has_template && args.system.is_none() && args.template.is_empty()) {
         if !args.raw {
             output::warn(
                 "this model has no chat template, so it continues the prompt as with --raw",
@@ -49,7 +53,7 @@ pub fn run(args: Args, output: Output) -> Result<Report> {
         let mut text = model.generate(&tokenizer.encode(&prompt)?, options)?.text(&tokenizer);
         describe(stream(&mut text, output)?, text.summary())
     } else {
-        let mut chat = Chat::new(&model, &tokenizer);
+        let mut chat = Chat::new(&model, &tokenizer).with_template_options(args.template.options());
         chat.messages_mut().extend(args.system.map(Message::system));
         let mut reply = chat.send(prompt, options)?;
         describe(stream(&mut reply, output)?, reply.summary())

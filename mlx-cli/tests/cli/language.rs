@@ -111,6 +111,61 @@ fn chat_keeps_its_cache_until_a_reset() {
     assert_eq!(contents, [&json!("Be brief."), &json!("Again"), &turns[2]["text"]]);
 }
 
+/// The tiny Qwen3, with another chat template.
+fn with_template(template: &str) -> anyhow::Result<tempfile::TempDir> {
+    let folder = tempfile::tempdir()?;
+    for name in ["config.json", "model.safetensors", "tokenizer.json"] {
+        fs::copy(data("qwen3").join(name), folder.path().join(name))?;
+    }
+    fs::write(folder.path().join("chat_template.jinja"), template)?;
+    Ok(folder)
+}
+
+#[test]
+fn template_variables_are_json_or_else_strings() -> anyhow::Result<()> {
+    let model = with_template("{{ raise_exception([a, b, c, d] | tojson) }}")?;
+    let variables = ["a=1", "a=false", "b=x=y", r#"c={"k": [2]}"#, "d=False"];
+    for start in [&["generate", "--prompt=a"][..], &["chat"]] {
+        let mut command = command(&[]);
+        command.args(start).arg(model.path());
+        command.args(variables.map(|variable| format!("--template-var={variable}")));
+        Run::of(&mut command, "Hello\n")
+            .fails_with(&[r#"[false, "x=y", {"k": [2]}, "False"]"#, "d is the string"]);
+    }
+    let generate = |flags: [&str; 2]| {
+        Run::of(command(&[&"generate", &model.path(), &"--prompt=a"]).args(flags), "")
+    };
+    generate(["--template-var", "a"]).fails_with(&["NAME=VALUE"]);
+    generate(["--template-var=a=1", "--raw"]).fails_with(&["--template-var", "--raw"]);
+    fs::remove_file(model.path().join("chat_template.jinja"))?;
+    generate(["--template-var", "a=1"]).fails_with(&["no chat template"]);
+    Ok(())
+}
+
+#[test]
+fn special_tokens_are_shown_on_request_and_stop_the_text() -> anyhow::Result<()> {
+    let model = with_template("{{ messages[0].content }}")?;
+    let generate = |flags: &[&str]| {
+        let mut command = command(&[&"generate", &model.path(), &"--prompt=a", &"--json"]);
+        let report = Run::of(command.args(["--max-tokens=6"]).args(flags), "").exits(0).json();
+        (report["text"].as_str().unwrap().to_owned(), report["finish_reason"].clone())
+    };
+    // The model is random, so the first token that it writes is declared special.
+    let source = mlx_lm::Source::open(model.path())?;
+    let prompt = mlx_lm::Tokenizer::load(&source)?.encode("a")?;
+    let first = mlx_lm::Model::load(&source, ())?.generate(&prompt, ())?.next().unwrap()?;
+    let file: serde_json::Value = serde_json::from_slice(&fs::read(data("qwen3/tokenizer.json"))?)?;
+    let vocabulary = file["model"]["vocab"].as_object().unwrap();
+    let (marker, _) = vocabulary.iter().find(|(_, id)| **id == first).unwrap();
+    let settings = json!({ "additional_special_tokens": [marker] });
+    fs::write(model.path().join("tokenizer_config.json"), settings.to_string())?;
+
+    assert!(!generate(&[]).0.starts_with(marker));
+    assert!(generate(&["--show-special-tokens"]).0.starts_with(marker));
+    assert_eq!(generate(&["--stop", marker]), (String::new(), json!("stop_string")));
+    Ok(())
+}
+
 #[test]
 fn quantize_writes_a_folder_that_runs_and_never_overwrites() {
     let (parent, model) = (tempfile::tempdir().unwrap(), data("qwen3"));
