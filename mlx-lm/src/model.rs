@@ -260,11 +260,13 @@ impl Tree for Model {
         visitor.node(self);
         self.decoder.visit_mut(visitor);
         self.weights_version = new_version();
-        // The last vector is a norm's weight, which is never quantized or part of an adapter.
-        let Self { decoder, dtype, .. } = self;
+        // The last vector is a norm's weight, which is never quantized or part of an adapter. A model
+        // with no vector goes by its first float.
+        let (Self { decoder, dtype, .. }, mut is_first) = (self, true);
         tree::for_each(&**decoder, |leaf| {
             let array = leaf.array();
-            if array.ndim() == 1 && array.dtype().is_float() && !decoder.stays_f32(leaf.path()) {
+            let counts = array.dtype().is_float() && !decoder.stays_f32(leaf.path());
+            if counts && (std::mem::take(&mut is_first) || array.ndim() == 1) {
                 *dtype = array.dtype();
             }
         });

@@ -1,7 +1,5 @@
-//! The model examples. `embed`, `classify` and `whisper` download their weights, and are checked block
+//! The model examples. `embed`, `classify`, `whisper` and `gpt2` download their weights, and are checked block
 //! by block against PyTorch's values from `scripts/fixtures/examples.py`.
-
-#![allow(clippy::duplicate_mod, reason = "each example brings its own copy of what they share")]
 
 #[allow(dead_code)]
 #[path = "../../examples/classify/main.rs"]
@@ -9,6 +7,7 @@ mod classify;
 #[allow(dead_code)]
 #[path = "../../examples/embed/main.rs"]
 mod embed;
+mod gpt2;
 #[path = "../support/mod.rs"]
 mod support;
 #[allow(dead_code)]

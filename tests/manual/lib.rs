@@ -18,6 +18,7 @@ pages! {
     readme = "README.md",
     contributing = "CONTRIBUTING.md",
     architecture = "docs/architecture.md",
+    new_architecture = "docs/adding-an-architecture.md",
     arrays = "docs/arrays.md",
     building = "docs/building.md",
     cli = "docs/cli.md",

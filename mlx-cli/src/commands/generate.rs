@@ -88,6 +88,9 @@ pub fn describe(text: String, summary: &Summary) -> Value {
         Some(FinishReason::ContextFull) => output::note("[stopped: the context is full]"),
         _ => {}
     }
+    if summary.is_widened() {
+        output::warn("the model overflowed f16, so it ran in f32; --dtype bf16 would be faster");
+    }
     if io::stderr().is_terminal() && new > 1 {
         let rate = (new - 1) as f64 / (all - first);
         output::note(format_args!(

@@ -9,7 +9,7 @@ use crate::{Config, GenerateOptions, Model};
 
 const VOCABULARY: u32 = 301;
 
-fn model(mut settings: Value) -> Result<Model> {
+pub(super) fn model(mut settings: Value) -> Result<Model> {
     let sizes = json!({
         "vocab_size": VOCABULARY, "hidden_size": 128, "intermediate_size": 192, "head_dim": 64,
         "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2,

@@ -5,6 +5,7 @@ mod support;
 
 mod attention;
 mod decoding;
+mod interpreter;
 mod products;
 
 use anyhow::{Result, ensure};
