@@ -11,7 +11,7 @@ use super::cache::Repository;
 use super::http::{Client, quoted};
 use super::name::{Name, is_plain_path, one_segment};
 use super::transfer::Transfer;
-use super::{COMPANION_FILES, ConfigCheck, Download, environment};
+use super::{COMPANION_FILES, ConfigCheck, Download, TOOL_TEMPLATE, environment};
 use crate::error::{ensure, error, in_file};
 use crate::files;
 
@@ -72,7 +72,11 @@ fn has_companions(repository: &Repository, commit: &str) -> bool {
         None if snapshot.join(CONFIG).is_symlink() => true,
         None => TOKENIZER.contains(&file) || snapshot.join(file).exists(),
     };
-    COMPANION_FILES.iter().all(|file| !is_wanted(file) || repository.has(commit, file))
+    companions().all(|file| !is_wanted(file) || repository.has(commit, file))
+}
+
+fn companions() -> impl Iterator<Item = &'static str> {
+    COMPANION_FILES.iter().copied().chain([TOOL_TEMPLATE])
 }
 
 #[derive(Deserialize)]
@@ -118,7 +122,7 @@ fn download(
         get(file)?
     } else {
         check(&files::read_text(&get(CONFIG)?)?)?;
-        for file in COMPANION_FILES.iter().filter(|&&file| listed.contains(file)) {
+        for file in companions().filter(|&file| listed.contains(file)) {
             get(file)?;
         }
         let has_index = listed.contains(INDEX) && !listed.contains(WEIGHTS);

@@ -29,6 +29,9 @@ pub(crate) const COMPANION_FILES: &[&str] = &[
     "tokenizer.json",
 ];
 
+/// The chat template for conversations with tools, where a model has a separate one.
+pub(crate) const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
+
 /// Sees the text of a `config.json` on the Hub, and may refuse it before the weights are fetched.
 pub(crate) type ConfigCheck = fn(&str) -> Result<()>;
 

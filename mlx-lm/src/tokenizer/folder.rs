@@ -11,6 +11,7 @@ use super::template::Templates;
 use super::{Tokenizer, guarded};
 use crate::error::{ensure, error, in_file};
 use crate::files::{self, Object};
+use crate::source::TOOL_TEMPLATE;
 
 const CONFIG: &str = "tokenizer_config.json";
 const DECODER: &str = "added_tokens_decoder";
@@ -76,7 +77,7 @@ fn templates(folder: &Path, settings: &Object) -> Result<Templates> {
     };
     Ok(Templates {
         default: read("chat_template.jinja", "default")?,
-        tool_use: read("additional_chat_templates/tool_use.jinja", "tool_use")?,
+        tool_use: read(TOOL_TEMPLATE, "tool_use")?,
     })
 }
 

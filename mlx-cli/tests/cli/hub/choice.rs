@@ -74,7 +74,11 @@ fn absent_weights_are_named_before_any_are_fetched() {
 fn the_tokenizers_files_come_with_the_weights() {
     let hub = Hub::serving(repository());
     let template = "{% for m in messages %}{{ m.content }}{% endfor %}";
-    let extra = [("chat_template.jinja", template), ("added_tokens.json", "{}")];
+    let extra = [
+        ("chat_template.jinja", template),
+        ("additional_chat_templates/tool_use.jinja", template),
+        ("added_tokens.json", "{}"),
+    ];
     hub.state().files.extend(extra.map(|(name, text)| (name.into(), text.into())));
     hub.generate("owner/tiny", &[]).exits(0);
     for (name, text) in extra {
