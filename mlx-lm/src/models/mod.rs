@@ -40,6 +40,7 @@ families! {
     /** The dense Qwen3 models. */ Qwen3 = qwen3,
     /** Gemma 3, for text. */ Gemma3 = gemma3,
     /** The Qwen3 models with experts. */ Qwen3Moe = qwen3_moe,
+    /** gpt-oss. */ GptOss = gpt_oss,
 }
 
 impl std::fmt::Display for Architecture {

@@ -2,6 +2,7 @@
 
 mod checks;
 
+mod gpt_oss;
 mod qwen3_moe;
 
 /// Makes a test of each check for the model `$name`, which is also stored with each `$suffix`.
