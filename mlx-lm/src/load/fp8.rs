@@ -1,6 +1,6 @@
 //! Checkpoints whose matrices are 8-bit floats, with one scale for each block or for the whole.
 
-use mlx_rs::io::Weights;
+use mlx_rs::io::{Checkpoint, Weights};
 use mlx_rs::prelude::*;
 
 use crate::config::Config;
@@ -14,9 +14,20 @@ pub(super) fn is_scale(name: &str) -> bool {
     name.ends_with(SCALE)
 }
 
-/// Multiplies each matrix, which has been read into a wider type, by its scales.
-pub(super) fn apply_scales(tensors: &mut Weights, config: &Config) -> Result<()> {
+/// Multiplies each matrix, which has been read into a wider type, by its scales. `file` is where
+/// `tensors` came from.
+pub(super) fn apply_scales(
+    tensors: &mut Weights,
+    file: &Checkpoint,
+    config: &Config,
+) -> Result<()> {
     let Some(block) = config.quantization.fp8_block else { return Ok(()) };
+    // Without its scales a matrix would load, hundreds of times too large.
+    for stored in file.tensors().iter().filter(|tensor| tensor.stored_type().starts_with("F8_")) {
+        let name = stored.name();
+        let is_scaled = is_scale(name) || tensors.contains_key(&format!("{name}{SCALE}"));
+        ensure!(is_scaled, InvalidFile, "{name} is in 8-bit floats, but {name}{SCALE} is missing");
+    }
     tensors.retain(|name, _| !name.ends_with(ACTIVATION_SCALE));
     let names: Vec<_> = tensors.keys().filter(|name| is_scale(name)).cloned().collect();
     for name in names {
@@ -29,6 +40,12 @@ pub(super) fn apply_scales(tensors: &mut Weights, config: &Config) -> Result<()>
 }
 
 fn scaled(weight: &Array, mut scales: Array, block: [i32; 2]) -> Result<Array> {
+    ensure!(
+        scales.dtype().is_float(),
+        InvalidFile,
+        "the scales are {}, not floats",
+        scales.dtype()
+    );
     if scales.size() > 1 {
         let (shape, found) = (weight.shape(), scales.shape().to_vec());
         for (axis, size) in [-2, -1].into_iter().zip(block) {

@@ -147,7 +147,7 @@ impl Stored {
                 tensors.append(&mut part.read_all(reading.dtype(dtype))?);
                 done += part.tensors().iter().map(TensorInfo::nbytes).sum::<u64>();
             }
-            fp8::apply_scales(&mut tensors, &model.config)?;
+            fp8::apply_scales(&mut tensors, &batch, &model.config)?;
             if self.gguf.is_none() {
                 decoder.convert(&mut tensors, &self.file)?;
             }
