@@ -179,6 +179,24 @@ impl<'a> Pass<'a> {
         scale: f32,
         options: impl Into<AttentionOptions<'b>>,
     ) -> Result<Array> {
+        let visible = self.remember(keys, values)?;
+        self.attend_to(self.block, queries, &visible, scale, options.into())
+    }
+
+    /// [`attend`](Self::attend) with keys that are also the values, and so are cached only once.
+    pub(crate) fn attend_to_keys(
+        &mut self,
+        queries: &Array,
+        keys: Array,
+        scale: f32,
+    ) -> Result<Array> {
+        let no_values = keys.get((.., .., .., ..0))?;
+        let (keys, _) = self.remember(keys, no_values)?;
+        self.attend_to(self.block, queries, &(keys.clone(), keys), scale, AttentionOptions::new())
+    }
+
+    /// Adds keys and values to this block's memory, and returns all that its queries may see.
+    fn remember(&mut self, keys: Array, values: Array) -> Result<(Array, Array)> {
         self.use_memory("attend", |kind| matches!(kind, Memory::Attention | Memory::Window(_)))?;
         let (index, count) = (self.block, self.count());
         let fits = keys.ndim() == 4 && keys.shape()[2] == count;
@@ -192,7 +210,7 @@ impl<'a> Pass<'a> {
         if self.memory.contains(&Memory::Shared(index)) {
             self.shared.insert(index, visible.clone());
         }
-        self.attend_to(index, queries, &visible, scale, options.into())
+        Ok(visible)
     }
 
     /// [`attend`](Self::attend) for a block with [`Memory::Shared`].
