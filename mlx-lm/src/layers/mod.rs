@@ -3,6 +3,8 @@
 mod attention;
 mod dense;
 mod experts;
+mod grouped_router;
+mod latent;
 mod mlp;
 mod settings;
 mod transformer;
@@ -14,6 +16,8 @@ use mlx_rs::prelude::*;
 pub(crate) use self::attention::Attention;
 pub(crate) use self::dense::DenseBlock;
 pub(crate) use self::experts::{Experts, stack_experts, top_k};
+pub(crate) use self::grouped_router::GroupedRouter;
+pub(crate) use self::latent::LatentAttention;
 pub(crate) use self::mlp::Mlp;
 pub(crate) use self::settings::Settings;
 pub(crate) use self::transformer::{Block, Transformer};

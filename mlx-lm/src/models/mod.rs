@@ -41,6 +41,7 @@ families! {
     /** Gemma 3, for text. */ Gemma3 = gemma3,
     /** The Qwen3 models with experts. */ Qwen3Moe = qwen3_moe,
     /** gpt-oss. */ GptOss = gpt_oss,
+    /** DeepSeek-V3 and R1. */ DeepseekV3 = deepseek_v3,
 }
 
 impl std::fmt::Display for Architecture {

@@ -2,6 +2,7 @@
 
 mod checks;
 
+mod deepseek_v3;
 mod gpt_oss;
 mod qwen3_moe;
 
