@@ -42,6 +42,7 @@ families! {
     /** The Qwen3 models with experts. */ Qwen3Moe = qwen3_moe,
     /** gpt-oss. */ GptOss = gpt_oss,
     /** DeepSeek-V3 and R1. */ DeepseekV3 = deepseek_v3,
+    /** GLM-4.7-Flash. */ Glm4MoeLite = glm4_moe_lite,
 }
 
 impl std::fmt::Display for Architecture {

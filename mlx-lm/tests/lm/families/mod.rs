@@ -3,6 +3,7 @@
 mod checks;
 
 mod deepseek_v3;
+mod glm4_moe_lite;
 mod gpt_oss;
 mod qwen3_moe;
 
