@@ -8,12 +8,19 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
 from mlx_lm.utils import load_adapters, load_model
 
 DATA = Path(__file__).parents[1] / "tests/data/lm"
 FAMILIES = ["llama2", "llama3", "mistral", "qwen2", "qwen3", "gemma3", "gemma3-vision"]
+GATHER_QMM = mx.gather_qmm
+
+
+def gather_qmm(*arrays: Any, global_scale: Any = None, **options: Any) -> Any:
+    """mlx-lm's quantized experts always pass `global_scale`, which the pinned MLX does not take."""
+    return GATHER_QMM(*arrays, **options, **({} if global_scale is None else {"global_scale": global_scale}))
 
 
 def agrees(mlx: Path, folder: Path, adapter: Path | None = None) -> bool:
@@ -44,6 +51,7 @@ def main() -> None:
     parser.add_argument("only", nargs="*", help="folders of tests/data/lm/families, to check only those")
     arguments = parser.parse_args()
     mlx = arguments.mlx
+    mx.gather_qmm = gather_qmm
     # A suffix marks another way of storing the same model.
     newer = arguments.only or [path.name for path in (DATA / "families").glob("*/") if "-" not in path.name]
 
@@ -54,7 +62,10 @@ def main() -> None:
         scratch, results = Path(name), []
         data = scratch / "data.jsonl"
         data.write_text('{"text": "The ships arrived."}\n')
-        for family in [*([] if arguments.only else FAMILIES), *(f"families/{name}" for name in sorted(newer))]:
+        for family in [
+            *([] if arguments.only else FAMILIES),
+            *(f"families/{name}" for name in sorted(newer)),
+        ]:
             folder, adapter = scratch / Path(family).name, scratch / "adapter"
             run("quantize", DATA / family, folder, "--group-size=32")
             results.append(agrees(mlx, folder))
