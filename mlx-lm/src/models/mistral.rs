@@ -4,6 +4,7 @@ use mlx_rs::Result;
 
 use super::{Built, Family};
 use crate::config::Config;
+use crate::fields::Fields;
 use crate::layers::{DenseBlock, Settings};
 
 const DEFAULTS: &str =
@@ -15,4 +16,15 @@ fn build(config: &Config) -> Result<Built> {
     let (mut settings, fields) = (Settings::read(config, &[])?, config.fields());
     settings.slide(fields, Settings::stated_window(fields)?, |_| true)?;
     Built::transformer(config, &settings, DenseBlock::new)
+}
+
+/// For the families in which transformers gives a window to all layers, whatever `layer_types` says.
+pub(super) fn slide_every_layer(settings: &mut Settings, fields: Fields) -> Result<()> {
+    let window = Settings::stated_window(fields)?;
+    settings.slide(fields, window, |_| true)?;
+    if window.is_some_and(|size| size < settings.context_length) && settings.slides.contains(&false)
+    {
+        return Err(fields.unsupported("layer_types"));
+    }
+    Ok(())
 }

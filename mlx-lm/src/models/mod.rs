@@ -43,6 +43,7 @@ families! {
     /** gpt-oss. */ GptOss = gpt_oss,
     /** DeepSeek-V3 and R1. */ DeepseekV3 = deepseek_v3,
     /** GLM-4.7-Flash. */ Glm4MoeLite = glm4_moe_lite,
+    /** Mixtral. */ Mixtral = mixtral,
 }
 
 impl std::fmt::Display for Architecture {

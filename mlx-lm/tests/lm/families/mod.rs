@@ -1,10 +1,12 @@
 //! The checks that every family passes, on the tiny models of `scripts/fixtures/families`.
 
 mod checks;
+mod edits;
 
 mod deepseek_v3;
 mod glm4_moe_lite;
 mod gpt_oss;
+mod mixtral;
 mod qwen3_moe;
 
 /// Makes a test of each check for the model `$name`, which is also stored with each `$suffix`.
