@@ -44,6 +44,7 @@ families! {
     /** DeepSeek-V3 and R1. */ DeepseekV3 = deepseek_v3,
     /** GLM-4.7-Flash. */ Glm4MoeLite = glm4_moe_lite,
     /** Mixtral. */ Mixtral = mixtral,
+    /** SmolLM3. */ SmolLm3 = smollm3,
 }
 
 impl std::fmt::Display for Architecture {

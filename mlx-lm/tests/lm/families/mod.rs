@@ -8,6 +8,7 @@ mod glm4_moe_lite;
 mod gpt_oss;
 mod mixtral;
 mod qwen3_moe;
+mod smollm3;
 
 /// Makes a test of each check for the model `$name`, which is also stored with each `$suffix`.
 macro_rules! family_tests {
