@@ -10,7 +10,9 @@ use crate::layers::{DenseBlock, Settings};
 const DEFAULTS: &str =
     r#"{"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}"#;
 
-pub(super) const FAMILY: Family = Family::new(&["mistral"], DEFAULTS, build);
+// transformers saves a `mistral3` wrapper as tied, even if the model in it has its own head.
+pub(super) const FAMILY: Family =
+    Family { prefers_stored_head: true, ..Family::new(&["mistral"], DEFAULTS, build) };
 
 fn build(config: &Config) -> Result<Built> {
     let (mut settings, fields) = (Settings::read(config, &[])?, config.fields());
