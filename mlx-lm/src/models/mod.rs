@@ -45,6 +45,7 @@ families! {
     /** GLM-4.7-Flash. */ Glm4MoeLite = glm4_moe_lite,
     /** Mixtral. */ Mixtral = mixtral,
     /** SmolLM3. */ SmolLm3 = smollm3,
+    /** Ministral 3 and Devstral 2, for text. */ Ministral3 = ministral3,
 }
 
 impl std::fmt::Display for Architecture {

@@ -6,6 +6,7 @@ mod edits;
 mod deepseek_v3;
 mod glm4_moe_lite;
 mod gpt_oss;
+mod ministral3;
 mod mixtral;
 mod qwen3_moe;
 mod smollm3;
