@@ -44,9 +44,9 @@ pub struct Cache {
     pub(crate) padding: Vec<i32>,
     /// The tokens at the first positions of a single row. The newest may not be known yet.
     pub(crate) tokens: Vec<u32>,
-    /// All rows' tokens, for a model that has to read them again at some length.
+    /// All rows' tokens, while some row has yet to reach a length at which they are read again.
     pub(crate) history: Option<Array>,
-    /// While `history` is read again, the length that the rows will have afterwards.
+    /// While a prompt or `history` is read in chunks, the length that the rows will have afterwards.
     pub(crate) final_len: i32,
     /// Whether the model's activations overflowed `f16`, and so are computed in `f32`.
     pub(crate) is_wide: bool,
@@ -102,6 +102,11 @@ impl Cache {
     /// Forgets everything, and frees the buffers.
     pub fn clear(&mut self) {
         *self = Self::new(&self.config);
+    }
+
+    /// The length of the padded text that the keys were computed for.
+    pub(crate) fn text_len(&self) -> i32 {
+        self.len.max(self.final_len)
     }
 
     /// Forgets the positions, and keeps what is known about the text.

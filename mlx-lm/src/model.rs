@@ -115,7 +115,7 @@ impl Model {
         purpose: Purpose,
     ) -> Result<Array> {
         let Some(cache) = cache else { return self.run(tokens, None, purpose) };
-        let [rows, count] = tokens.dims()?;
+        let [rows, _] = tokens.dims()?;
         if cache.is_empty() {
             (cache.rows, cache.weights_version) = (rows, self.weights_version);
         } else if cache.weights_version != self.weights_version {
@@ -123,34 +123,43 @@ impl Model {
             cache.weights_version = 0;
         }
         if self.length_threshold.is_some() {
-            let new = tokens.astype(Dtype::Uint32)?;
-            cache.history = Some(ops::concatenate(cache.history.iter().chain([&new]), 1)?);
-            self.read_again_past_threshold(cache, count, purpose)?;
+            self.read_again_past_threshold(cache, tokens, purpose)?;
         }
         self.run(tokens, Some(cache), purpose)
     }
 
-    /// Computes the cache anew if `count` more tokens take any row past the length threshold.
+    /// Computes the cache anew if `tokens` take any row past the length threshold, and adds them to
+    /// its history while some row has yet to pass it.
     fn read_again_past_threshold(
         &self,
         cache: &mut Cache,
-        count: i32,
+        tokens: &Array,
         purpose: Purpose,
     ) -> Result<()> {
-        let (len, end) = (cache.len, cache.len + count);
+        let (len, before) = (cache.len, cache.text_len());
+        let after = before.max(len + tokens.dim(1)?);
         let padding = if cache.padding.is_empty() { &[0] } else { &cache.padding[..] };
-        let crosses = |&padding: &i32| self.is_long(end - padding) != self.is_long(len - padding);
-        let Some(history) = cache.history.clone().filter(|_| padding.iter().any(crosses)) else {
-            return Ok(());
-        };
-        cache.restart();
-        cache.final_len = end;
-        for start in (0..len).step_by(REREAD_CHUNK as usize) {
-            let chunk = history.get((.., start..len.min(start + REREAD_CHUNK)))?;
-            self.run(&chunk, Some(cache), purpose)?;
-            eval(&cache.arrays())?;
+        let short_rows = |end: i32| padding.iter().filter(|&pad| !self.is_long(end - pad)).count();
+        let (were_short, are_short) = (short_rows(before), short_rows(after));
+        let history = cache.history.take();
+        if let Some(history) = history.as_ref().filter(|_| are_short < were_short) {
+            cache.restart();
+            cache.final_len = after;
+            for start in (0..len).step_by(REREAD_CHUNK as usize) {
+                let chunk = history.get((.., start..len.min(start + REREAD_CHUNK)))?;
+                self.run(&chunk, Some(cache), purpose)?;
+                if purpose == Purpose::Generation {
+                    eval(&cache.arrays())?;
+                }
+            }
         }
-        cache.history = Some(history);
+        if are_short > 0 {
+            let new = tokens.astype(Dtype::Uint32)?;
+            let history = ops::concatenate(history.iter().chain([&new]), 1)?;
+            // No logits depend on it, so its graph would otherwise grow with every step.
+            async_eval(&history)?;
+            cache.history = Some(history);
+        }
         Ok(())
     }
 
@@ -183,7 +192,7 @@ impl Model {
     pub(crate) fn reuse(&self, cache: &mut Cache, prompt: &[u32]) -> Result<()> {
         let is_current = cache.weights_version == self.weights_version && cache.rows == 1;
         let shared = if is_current { cache.shared_with(prompt) } else { 0 };
-        let is_same_side = self.is_long(shared as i32) == self.is_long(cache.len);
+        let is_same_side = self.is_long(prompt.len() as i32) == self.is_long(cache.text_len());
         cache.roll_back(if is_same_side { shared } else { 0 })
     }
 

@@ -211,6 +211,7 @@ impl<'a> Engine<'a> {
         } else if padding.iter().any(|&count| count > 0) {
             cache.padding = padding.iter().map(|&count| count as i32).collect();
         }
+        cache.final_len = length as i32;
         self.summaries.iter_mut().for_each(|row| row.is_widened = cache.is_wide);
 
         let is_recurrent = self.model.memory.contains(&Memory::Recurrent);

@@ -71,6 +71,13 @@ pub fn a_padded_batch_matches_each_row_alone(name: &str) -> Result<()> {
     Ok(())
 }
 
+/// Whether LongRoPE gives a text of `longer` tokens other keys than one of `shorter`.
+fn changes_rope_between(name: &str, shorter: u64, longer: u64) -> bool {
+    let rope = &fixtures::json(&format!("{}/config.json", full(name)))["rope_parameters"];
+    let threshold = rope["original_max_position_embeddings"].as_u64();
+    rope["rope_type"] == "longrope" && threshold.is_some_and(|n| (shorter..longer).contains(&n))
+}
+
 pub fn a_cache_rolls_back_to_a_shared_prefix(name: &str) -> Result<()> {
     let (model, prompt, expected) = (model(name), prompt(name), continuations(name));
     let mut cache = model.new_cache();
@@ -83,7 +90,8 @@ pub fn a_cache_rolls_back_to_a_shared_prefix(name: &str) -> Result<()> {
     };
     // It is dropped midway, with a step in flight, and then goes on.
     assert_eq!(run(&prompt[..9], &expected[1][..5])?, 0);
-    assert_eq!(run(&[&prompt[..9], &expected[1][..7]].concat(), &expected[1][7..])?, 14);
+    let kept = if changes_rope_between(name, 14, 16) { 0 } else { 14 };
+    assert_eq!(run(&[&prompt[..9], &expected[1][..7]].concat(), &expected[1][7..])?, kept);
     run(&prompt[..66], &expected[2])?;
     // A recurrent model goes back to a snapshot, a few tokens before the end of the last prompt.
     assert!((58..=65).contains(&run(&prompt[..66], &expected[2])?));
