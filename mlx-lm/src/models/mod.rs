@@ -46,6 +46,7 @@ families! {
     /** Mixtral. */ Mixtral = mixtral,
     /** SmolLM3. */ SmolLm3 = smollm3,
     /** Ministral 3 and Devstral 2, for text. */ Ministral3 = ministral3,
+    /** Phi-3, Phi-3.5-mini, Phi-4 and Phi-4-mini. */ Phi3 = phi3,
 }
 
 impl std::fmt::Display for Architecture {

@@ -8,6 +8,7 @@ mod glm4_moe_lite;
 mod gpt_oss;
 mod ministral3;
 mod mixtral;
+mod phi3;
 mod qwen3_moe;
 mod smollm3;
 
