@@ -48,6 +48,12 @@ impl<'a> Fields<'a> {
         self.read(key, "a number above zero", positive)
     }
 
+    /// As [`positive`](Self::positive), but it may be zero, which is also what absence means.
+    pub fn zero_or_positive(self, key: &str) -> Result<f64> {
+        let number = |value: &Value| if value == 0.0 { Some(0.0) } else { positive(value) };
+        Ok(self.read(key, "zero or a number above it", number)?.unwrap_or(0.0))
+    }
+
     pub fn flag(self, key: &str) -> Result<Option<bool>> {
         self.read(key, "true or false", Value::as_bool)
     }

@@ -135,13 +135,9 @@ impl LatentAttention {
 /// What YaRN's `mscale_all_dim` multiplies all of each query and key by.
 fn whole_gain(rope: &RopeConfig) -> Result<f64> {
     let fields = Fields(&rope.settings);
-    let mscale = |key| match fields.get(key) {
-        Some(zero) if zero == 0.0 => Ok(None),
-        _ => fields.positive(key),
-    };
-    mscale("mscale")?;
+    fields.zero_or_positive("mscale")?;
     let factor = fields.positive("factor")?.unwrap_or(1.0).max(1.0);
-    Ok(1.0 + 0.1 * mscale("mscale_all_dim")?.unwrap_or(0.0) * factor.ln())
+    Ok(1.0 + 0.1 * fields.zero_or_positive("mscale_all_dim")? * factor.ln())
 }
 
 /// The features of `[rows, heads, count, features]` before `at`, and the rest.

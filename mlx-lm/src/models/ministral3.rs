@@ -40,9 +40,9 @@ fn build(config: &Config) -> Result<Built> {
     mistral::slide_every_layer(&mut settings, config.fields())?;
 
     let mut rope = settings.rope.settings.clone();
-    let beta = zero_or_positive(Fields(&rope), BETA)?;
-    zero_or_positive(Fields(&rope), "mscale")?;
-    zero_or_positive(Fields(&rope), "mscale_all_dim")?;
+    let beta = Fields(&rope).zero_or_positive(BETA)?;
+    Fields(&rope).zero_or_positive("mscale")?;
+    Fields(&rope).zero_or_positive("mscale_all_dim")?;
     let period = Fields(&rope).integer(PERIOD, 1, MAX_POSITIONS)?;
     let period = period.unwrap_or(config.max_position_embeddings);
 
@@ -59,12 +59,6 @@ fn build(config: &Config) -> Result<Built> {
     rope.extend([(BETA.into(), json!(beta)), (PERIOD.into(), json!(period))]);
     built.for_mlx_lm.insert("rope_parameters".into(), rope.into());
     Ok(built)
-}
-
-/// A key that is absent reads as zero.
-fn zero_or_positive(fields: Fields, key: &str) -> Result<f64> {
-    let is_zero = fields.get(key).is_some_and(|value| value == 0.0);
-    Ok(if is_zero { 0.0 } else { fields.positive(key)?.unwrap_or(0.0) })
 }
 
 #[derive(Clone, Debug, Tree)]
