@@ -25,7 +25,28 @@ pub(crate) fn read_text(path: &Path) -> Result<String> {
 }
 
 pub(crate) fn parse_object(text: &str) -> Result<Object> {
-    serde_json::from_str(text).map_err(|cause| error!(InvalidFile, "not a JSON object: {cause}"))
+    serde_json::from_str(text)
+        .or_else(|_| serde_json::from_str(&tag_special_floats(text)))
+        .map_err(|cause| error!(InvalidFile, "not a JSON object: {cause}"))
+}
+
+/// Python writes a bare `Infinity` or `NaN`, which JSON lacks. This spells each as transformers 5
+/// does: `{"__float__": "Infinity"}`.
+fn tag_special_floats(mut rest: &str) -> String {
+    let (mut tagged, mut is_quoted, mut is_escaped) = (String::new(), false, false);
+    while let Some(next) = rest.chars().next() {
+        let mut words = ["Infinity", "-Infinity", "NaN"].into_iter();
+        if let Some(word) = words.find(|word| !is_quoted && rest.starts_with(word)) {
+            tagged.extend([r#"{"__float__": ""#, word, r#""}"#]);
+            rest = &rest[word.len()..];
+        } else {
+            is_quoted ^= next == '"' && !is_escaped;
+            is_escaped = next == '\\' && !is_escaped;
+            tagged.push(next);
+            rest = &rest[next.len_utf8()..];
+        }
+    }
+    tagged
 }
 
 pub(crate) fn read_object(path: &Path) -> Result<Object> {

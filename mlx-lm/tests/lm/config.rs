@@ -86,3 +86,17 @@ fn an_impossible_value_is_named() {
     );
     assert_error(Config::from_json("[]"), &["not a JSON object"]);
 }
+
+#[test]
+fn pythons_bare_infinity_is_read_and_is_no_number() -> Result<()> {
+    let file = fixtures::json("llama2/config.json").to_string();
+    let with = |extra: &str| Config::from_json(&format!("{},{extra}}}", &file[..file.len() - 1]));
+    let config = with(r#""note": "é \" NaN \\", "range": [-Infinity, Infinity, NaN]"#)?;
+    let settings = config.settings::<Value>()?;
+    assert_eq!(settings["note"], r#"é " NaN \"#);
+    let tagged = ["-Infinity", "Infinity", "NaN"].map(|word| json!({ "__float__": word }));
+    assert_eq!(settings["range"], json!(tagged));
+    assert_error(with(r#""rms_norm_eps": Infinity"#), &["rms_norm_eps", "Infinity"]);
+    assert_error(with(r#""range": Infinity2"#), &["not a JSON object"]);
+    Ok(())
+}
