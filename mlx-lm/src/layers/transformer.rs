@@ -19,6 +19,9 @@ pub(crate) trait Block:
     /// The paths of the embedding, the blocks and the last norm.
     const PATHS: [&str; 3] = ["model.embed_tokens", "model.layers", "model.norm"];
 
+    /// The path of a head that is not tied to the embedding.
+    const HEAD: &str = "lm_head";
+
     fn memory(&self) -> Memory;
 
     fn forward(&self, x: &Array, pass: &mut Pass<'_>) -> Result<Array>;
@@ -71,7 +74,7 @@ impl<B: Block> Tree for Transformer<B> {
         visitor.child(embedding, &self.embed_tokens);
         visitor.child(layers, &self.layers);
         visitor.child(norm, &self.norm);
-        visitor.child("lm_head", &self.lm_head);
+        visitor.child(B::HEAD, &self.lm_head);
     }
 
     fn visit_mut(&mut self, visitor: &mut VisitorMut<'_>) {
@@ -79,7 +82,7 @@ impl<B: Block> Tree for Transformer<B> {
         visitor.child(embedding, &mut self.embed_tokens);
         visitor.child(layers, &mut self.layers);
         visitor.child(norm, &mut self.norm);
-        visitor.child("lm_head", &mut self.lm_head);
+        visitor.child(B::HEAD, &mut self.lm_head);
     }
 }
 

@@ -118,7 +118,12 @@ fn parse(file: &Object, customs: &[Custom<'_>]) -> Result<Config> {
         model_type = text.text("model_type")?.unwrap_or("mistral");
     }
     let (_, family) = models::find(model_type).ok_or_else(|| unknown(model_type))?;
-    Config::parse(file, family.model_types[0], files::parse_object(family.defaults)?)
+    let mut file = file.clone();
+    match file.get_mut("text_config").and_then(|text| text.as_object_mut()) {
+        Some(text) => (family.respell)(text)?,
+        None => (family.respell)(&mut file)?,
+    }
+    Config::parse(&file, family.model_types[0], files::parse_object(family.defaults)?)
 }
 
 /// The model that `config` describes, with placeholders for weights.

@@ -12,6 +12,8 @@ pub(crate) struct Family {
     pub model_types: &'static [&'static str],
     /// As a JSON object: what transformers takes for the keys that a file leaves out.
     pub defaults: &'static str,
+    /// Restates a file's settings under the usual keys, before any is read.
+    pub respell: fn(&mut Object) -> Result<()>,
     pub build: fn(&Config) -> Result<Built>,
     /// Whether a stored head that differs from the embedding is used although the two are tied.
     pub prefers_stored_head: bool,
@@ -24,7 +26,8 @@ impl Family {
         defaults: &'static str,
         build: fn(&Config) -> Result<Built>,
     ) -> Self {
-        Self { model_types, defaults, build, prefers_stored_head: false, gguf: None }
+        let respell = |_: &mut Object| Ok(());
+        Self { model_types, defaults, respell, build, prefers_stored_head: false, gguf: None }
     }
 }
 
