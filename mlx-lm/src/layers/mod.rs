@@ -1,6 +1,7 @@
 //! The parts that the families are made of. Their constructors give them placeholders for weights.
 
 mod attention;
+mod delta_net;
 mod dense;
 mod experts;
 mod grouped_router;
@@ -8,6 +9,7 @@ mod latent;
 mod long_rope;
 mod mlp;
 mod settings;
+mod short_conv;
 mod transformer;
 
 use mlx_rs::fast;
@@ -15,6 +17,7 @@ use mlx_rs::nn::{Embedding, Linear, RmsNorm};
 use mlx_rs::prelude::*;
 
 pub(crate) use self::attention::Attention;
+pub(crate) use self::delta_net::DeltaNet;
 pub(crate) use self::dense::DenseBlock;
 pub(crate) use self::experts::{Experts, stack_experts, top_k};
 pub(crate) use self::grouped_router::GroupedRouter;
@@ -22,6 +25,7 @@ pub(crate) use self::latent::LatentAttention;
 pub(crate) use self::long_rope::LongRope;
 pub(crate) use self::mlp::Mlp;
 pub(crate) use self::settings::Settings;
+pub(crate) use self::short_conv::ShortConv;
 pub(crate) use self::transformer::{Block, Transformer};
 
 #[derive(Clone, Debug, Tree)]

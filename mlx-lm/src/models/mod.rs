@@ -47,6 +47,7 @@ families! {
     /** SmolLM3. */ SmolLm3 = smollm3,
     /** Ministral 3 and Devstral 2, for text. */ Ministral3 = ministral3,
     /** Phi-3, Phi-3.5-mini, Phi-4 and Phi-4-mini. */ Phi3 = phi3,
+    /** The dense Qwen3.5 models, for text. */ Qwen3_5 = qwen3_5,
 }
 
 impl std::fmt::Display for Architecture {

@@ -9,6 +9,8 @@ mod gpt_oss;
 mod ministral3;
 mod mixtral;
 mod phi3;
+mod hybrids;
+mod qwen3_5;
 mod qwen3_moe;
 mod smollm3;
 
