@@ -11,6 +11,7 @@ mod mixtral;
 mod phi3;
 mod hybrids;
 mod qwen3_5;
+mod qwen3_5_moe;
 mod qwen3_moe;
 mod smollm3;
 
