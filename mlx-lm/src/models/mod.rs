@@ -49,6 +49,7 @@ families! {
     /** Phi-3, Phi-3.5-mini, Phi-4 and Phi-4-mini. */ Phi3 = phi3,
     /** The dense Qwen3.5 models, for text. */ Qwen3_5 = qwen3_5,
     /** The Qwen3.5 models with experts, for text. */ Qwen3_5Moe = qwen3_5_moe,
+    /** Nemotron-H, Nemotron Nano 2 and Nemotron 3. */ NemotronH = nemotron_h,
 }
 
 impl std::fmt::Display for Architecture {
