@@ -50,6 +50,7 @@ families! {
     /** The dense Qwen3.5 models, for text. */ Qwen3_5 = qwen3_5,
     /** The Qwen3.5 models with experts, for text. */ Qwen3_5Moe = qwen3_5_moe,
     /** Nemotron-H, Nemotron Nano 2 and Nemotron 3. */ NemotronH = nemotron_h,
+    /** The dense LFM2 and LFM2.5 models, for text. */ Lfm2 = lfm2,
 }
 
 impl std::fmt::Display for Architecture {

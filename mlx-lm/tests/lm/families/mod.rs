@@ -10,6 +10,7 @@ mod ministral3;
 mod mixtral;
 mod phi3;
 mod hybrids;
+mod lfm2;
 mod nemotron_h;
 mod qwen3_5;
 mod qwen3_5_moe;
