@@ -11,6 +11,7 @@ mod mixtral;
 mod phi3;
 mod hybrids;
 mod lfm2;
+mod long_prompts;
 mod nemotron_h;
 mod qwen3_5;
 mod qwen3_5_moe;
