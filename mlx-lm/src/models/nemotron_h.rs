@@ -9,12 +9,12 @@ use super::{Built, Family};
 use crate::cache::Memory;
 use crate::config::{Config, MAX_WIDTH};
 use crate::decoder::Pass;
-use crate::error::{ensure, error};
+use crate::error::error;
 use crate::fields::{Fields, missing};
 use crate::files::Object;
 use crate::layers::{
-    Attention, Block, Experts, Mamba, Norm, Settings, ShortConv, Transformer, linear, placeholder,
-    stack_experts, top_k,
+    Attention, Block, Experts, GroupedRouter, Mamba, Norm, Settings, ShortConv, Transformer,
+    linear, placeholder, stack_experts,
 };
 
 const DEFAULTS: &str = r#"{
@@ -149,7 +149,7 @@ impl ReluMlp {
 /// Experts like [`ReluMlp`], which may work in a narrower space, beside one that every token uses.
 #[derive(Clone, Debug, Tree)]
 struct Mixture {
-    gate: Router,
+    gate: GroupedRouter,
     fc1_latent_proj: Option<Linear>,
     #[tree(rename = "switch_mlp.fc1")]
     up_proj: SwitchLinear,
@@ -172,7 +172,7 @@ impl Mixture {
         let stack =
             |input, output| SwitchLinear::from_parts(placeholder([count, output, input])?, None);
         Ok(Self {
-            gate: Router::new(fields, hidden_size, count, top_k)?,
+            gate: GroupedRouter::new(fields, hidden_size, count, top_k)?,
             fc1_latent_proj: latent.map(|size| linear(hidden_size, size, mlp_bias)).transpose()?,
             up_proj: stack(latent.unwrap_or(hidden_size), width)?,
             down_proj: stack(width, latent.unwrap_or(hidden_size))?,
@@ -192,67 +192,6 @@ impl Mixture {
         let outputs = self.down_proj.forward(&inner, &chosen)?;
         let mixed = (outputs * weights.astype(x.dtype())?.expand_dims(-1))?.sum(-2)?;
         through(&self.fc2_latent_proj, mixed)? + self.shared_experts.forward(x)
-    }
-}
-
-/// Scores each expert with a sigmoid, in `f32`, and chooses among those of the best groups.
-#[derive(Clone, Debug, Tree)]
-struct Router {
-    #[tree(flatten)]
-    scorer: Linear,
-    /// It balances the load, so it sways the choice and not the weights.
-    e_score_correction_bias: Array,
-    top_k: i32,
-    groups: i32,
-    top_groups: i32,
-    normalizes: bool,
-    scale: f64,
-}
-
-impl Router {
-    fn new(fields: Fields, hidden_size: i32, count: i32, top_k: i32) -> Result<Self> {
-        let groups = fields.size("n_group", count)?;
-        let (top_groups, size) = (fields.size("topk_group", groups)?, count / groups);
-        ensure!(
-            count % groups == 0 && (size >= 2 || top_groups == groups),
-            InvalidFile,
-            "\"n_group\" ({groups}) does not split {count} experts into equal groups of two or more"
-        );
-        ensure!(
-            top_k <= top_groups * size,
-            InvalidFile,
-            "\"topk_group\" ({top_groups}) leaves fewer than \"num_experts_per_tok\" ({top_k}) experts"
-        );
-        Ok(Self {
-            scorer: linear(hidden_size, count, false)?,
-            e_score_correction_bias: placeholder([count])?,
-            top_k,
-            groups,
-            top_groups,
-            normalizes: fields.flag("norm_topk_prob")?.unwrap_or(false),
-            scale: fields.positive("routed_scaling_factor")?.unwrap_or(1.0),
-        })
-    }
-
-    /// The chosen experts and their weights, both `[rows, count, top_k]`.
-    fn forward(&self, x: &Array) -> Result<(Array, Array)> {
-        let scores = self.scorer.forward(&x.astype(Dtype::Float32)?)?.sigmoid()?;
-        let mut merits = (scores.stop_gradient()? + &self.e_score_correction_bias)?;
-        if self.top_groups < self.groups {
-            // A group is as good as its two best experts.
-            let grouped = merits.unflatten(-1, [self.groups, -1])?;
-            let best = top_k(&grouped.topk(2, -1)?.sum(-1)?, self.top_groups)?;
-            let numbers = ops::arange(0, self.groups, 1, best.dtype())?.expand_dims(-1)?;
-            let is_best = best.expand_dims(-2)?.equal(&numbers)?.any(keepdims(-1))?;
-            merits = ops::select(&is_best, &grouped, f64::NEG_INFINITY)?.flatten(-2, -1)?;
-        }
-        let chosen = top_k(&merits, self.top_k)?;
-        let mut weights = scores.take_along_axis(&chosen, -1)?;
-        if self.normalizes {
-            // Every sigmoid may have underflowed.
-            weights = (&weights / (weights.sum(keepdims(-1))? + 1e-20))?;
-        }
-        Ok((chosen, (weights * self.scale)?))
     }
 }
 

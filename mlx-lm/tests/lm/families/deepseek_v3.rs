@@ -6,6 +6,7 @@ use mlx_rs::{assert_close, tree};
 use serde_json::{Value, json};
 
 use super::checks::{matches_pytorch, model, reference};
+use super::edits::assert_each_is_refused;
 use crate::fixtures::{Copy, load, path, tight};
 use crate::support::assert_error;
 
@@ -102,22 +103,12 @@ fn a_misshapen_kv_b_proj_is_named() {
 
 #[test]
 fn bad_settings_are_named() {
-    let cases: [(&str, Value); 10] = [
-        ("scoring_func", json!("softmax")),
-        ("topk_method", json!("greedy")),
-        ("moe_layer_freq", json!(2)),
-        ("index_topk", json!(2048)),
-        ("n_group", json!(4)),
-        ("topk_group", json!(4)),
-        ("qk_rope_head_dim", json!(7)),
-        ("kv_lora_rank", json!(0)),
-        ("n_shared_experts", json!(1 << 30)),
-        ("routed_scaling_factor", json!(-1)),
-    ];
-    for (key, value) in cases {
-        let folder = Copy::of(PUBLISHED).edit_json("config.json", |config| config[key] = value);
-        assert_error(load(folder), &[key]);
-    }
+    let changes = json!({
+        "scoring_func": "softmax", "topk_method": "greedy", "moe_layer_freq": 2, "index_topk": 2048,
+        "n_group": 4, "topk_group": 4, "qk_rope_head_dim": 7, "kv_lora_rank": 0,
+        "n_shared_experts": 1 << 30, "routed_scaling_factor": -1,
+    });
+    assert_each_is_refused("deepseek_v3-fp8", changes);
     let folder = Copy::of(PUBLISHED)
         .edit_json("config.json", |config| config["rope_scaling"]["mscale_all_dim"] = json!("1"));
     assert_error(load(folder), &["mscale_all_dim"]);

@@ -3,8 +3,7 @@ use mlx_rs::Result;
 use serde_json::json;
 
 use super::checks::matches_pytorch;
-use crate::fixtures::{Copy, load};
-use crate::support::assert_error;
+use super::edits::assert_each_is_refused;
 
 super::family_tests!("glm4_moe_lite", "stacked", "mlx");
 
@@ -27,9 +26,7 @@ fn bad_settings_are_named() {
         ("num_experts_per_tok", json!(6)),
     ];
     for (key, value) in cases {
-        let folder = Copy::of("families/glm4_moe_lite-stacked")
-            .edit_json("config.json", |config| config[key] = value);
-        assert_error(load(folder), &[key]);
+        assert_each_is_refused("glm4_moe_lite-stacked", json!({ key: value }));
     }
 }
 

@@ -4,9 +4,10 @@ use mlx_rs::nn::SwitchLinear;
 use mlx_rs::ops::{Quantization, QuantizationMode};
 use mlx_rs::prelude::*;
 use mlx_rs::{io::Weights, tree};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::checks::{matches_pytorch, model};
+use super::edits::assert_each_is_refused;
 use crate::fixtures::{Copy, assert_verifies, load, path, tokenizer};
 use crate::support::assert_error;
 
@@ -89,17 +90,12 @@ fn damaged_experts_are_named() {
 
 #[test]
 fn bad_settings_are_named() {
-    let cases: [(&str, Value); 5] = [
-        ("num_experts_per_tok", json!(4)),
-        ("swiglu_limit", json!(-7)),
-        ("attn_logit_softcapping", json!(30)),
-        ("partial_rotary_factor", json!(0.5)),
-        ("layer_types", json!(["chunked_attention", "full_attention", "full_attention"])),
-    ];
-    for (key, value) in cases {
-        let folder = Copy::of(PUBLISHED).edit_json("config.json", |config| config[key] = value);
-        assert_error(load(folder), &[key]);
-    }
+    let changes = json!({
+        "num_experts_per_tok": 4, "swiglu_limit": -7, "attn_logit_softcapping": 30,
+        "partial_rotary_factor": 0.5,
+        "layer_types": ["chunked_attention", "full_attention", "full_attention"],
+    });
+    assert_each_is_refused("gpt_oss-mxfp4", changes);
 }
 
 #[test]

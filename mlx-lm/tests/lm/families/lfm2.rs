@@ -1,6 +1,6 @@
 use serde_json::json;
 
-use super::hybrids::assert_each_is_refused;
+use super::edits::assert_each_is_refused;
 use crate::fixtures::{Copy, load};
 use crate::support::assert_error;
 

@@ -1,13 +1,9 @@
-use mlx_lm::{LoadOptions, Model, Source};
-use mlx_rs::ops::Quantization;
 use mlx_rs::prelude::*;
-use mlx_rs::{io::Weights, tree};
 use serde_json::json;
 
 use super::checks::matches_pytorch;
-use super::edits::load_with;
-use crate::fixtures::{Copy, assert_verifies, load, path};
-use crate::support::assert_error;
+use super::edits::{assert_each_is_refused, dtypes};
+use crate::fixtures::{Copy, assert_verifies, load};
 
 super::family_tests!("mixtral", "stacked", "mlx");
 
@@ -37,22 +33,17 @@ fn quantized_experts_and_routers_load_stacked_or_singly() -> Result<()> {
 
 #[test]
 fn experts_are_quantized_and_their_router_is_not() -> Result<()> {
-    let options = LoadOptions::new().quantize(Quantization::affine(32, 4)?);
-    let model = Model::load(&Source::open(path("families/mixtral"))?, options)?;
-    let weights = Weights::from_iter(tree::flatten(&model));
-    let dtype = |layer| weights[&format!("model.layers.0.block_sparse_moe.{layer}.weight")].dtype();
-    assert_eq!(["gate", "switch_mlp.up_proj"].map(dtype), [Dtype::Bfloat16, Dtype::Uint32]);
+    let paths = ["gate", "switch_mlp.up_proj"]
+        .map(|layer| format!("model.layers.0.block_sparse_moe.{layer}.weight"));
+    assert_eq!(dtypes("mixtral", paths)?, [Dtype::Bfloat16, Dtype::Uint32]);
     Ok(())
 }
 
 #[test]
 fn an_impossible_or_unsupported_setting_is_named() {
-    for (key, value) in [
-        ("num_local_experts", json!(0)),
-        ("num_experts_per_tok", json!(6)),
-        ("layer_types", json!(["full_attention", "sliding_attention"])),
-        ("partial_rotary_factor", json!(0.5)),
-    ] {
-        assert_error(load_with("mixtral", json!({ key: value })), &[key]);
-    }
+    let changes = json!({
+        "num_local_experts": 0, "num_experts_per_tok": 6, "partial_rotary_factor": 0.5,
+        "layer_types": ["full_attention", "sliding_attention"],
+    });
+    assert_each_is_refused("mixtral", changes);
 }

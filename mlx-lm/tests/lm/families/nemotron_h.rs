@@ -1,7 +1,7 @@
 use mlx_rs::prelude::*;
 use serde_json::json;
 
-use super::hybrids::{assert_each_is_refused, dtypes};
+use super::edits::{assert_each_is_refused, dtypes};
 use crate::fixtures::{Copy, assert_verifies, load};
 
 super::family_tests!("nemotron_h", "published", "mlx", "4bit");

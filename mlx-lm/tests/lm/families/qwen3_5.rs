@@ -2,7 +2,7 @@ use mlx_lm::Config;
 use mlx_rs::prelude::*;
 use serde_json::json;
 
-use super::hybrids::{assert_each_is_refused, dtypes};
+use super::edits::{assert_each_is_refused, dtypes};
 use crate::fixtures::{Copy, assert_verifies, load};
 use crate::support::assert_error;
 

@@ -1,7 +1,7 @@
 use mlx_rs::prelude::*;
 use serde_json::json;
 
-use super::hybrids::{assert_each_is_refused, dtypes};
+use super::edits::{assert_each_is_refused, dtypes};
 
 super::family_tests!("qwen3_5_moe", "published", "mlx", "4bit");
 
