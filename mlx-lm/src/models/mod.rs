@@ -51,6 +51,7 @@ families! {
     /** The Qwen3.5 models with experts, for text. */ Qwen3_5Moe = qwen3_5_moe,
     /** Nemotron-H, Nemotron Nano 2 and Nemotron 3. */ NemotronH = nemotron_h,
     /** The dense LFM2 and LFM2.5 models, for text. */ Lfm2 = lfm2,
+    /** Gemma 2. */ Gemma2 = gemma2,
 }
 
 impl std::fmt::Display for Architecture {

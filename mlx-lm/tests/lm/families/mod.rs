@@ -14,6 +14,7 @@ mod nemotron_h;
 mod phi3;
 mod qwen3_5;
 mod qwen3_5_moe;
+mod gemma2;
 mod qwen3_moe;
 mod smollm3;
 
