@@ -9,8 +9,11 @@ mod latent;
 mod long_rope;
 mod mamba;
 mod mlp;
+mod per_layer;
 mod settings;
 mod short_conv;
+mod sharing_attention;
+mod side_experts;
 mod transformer;
 
 use mlx_rs::fast;
@@ -26,8 +29,11 @@ pub(crate) use self::latent::LatentAttention;
 pub(crate) use self::long_rope::LongRope;
 pub(crate) use self::mamba::Mamba;
 pub(crate) use self::mlp::Mlp;
+pub(crate) use self::per_layer::{PerLayerEmbedding, PerLayerGate};
 pub(crate) use self::settings::Settings;
 pub(crate) use self::short_conv::ShortConv;
+pub(crate) use self::sharing_attention::{Heads, SharingAttention};
+pub(crate) use self::side_experts::SideExperts;
 pub(crate) use self::transformer::{Block, Transformer};
 
 #[derive(Clone, Debug, Tree)]

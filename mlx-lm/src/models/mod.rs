@@ -52,6 +52,7 @@ families! {
     /** Nemotron-H, Nemotron Nano 2 and Nemotron 3. */ NemotronH = nemotron_h,
     /** The dense LFM2 and LFM2.5 models, for text. */ Lfm2 = lfm2,
     /** Gemma 2. */ Gemma2 = gemma2,
+    /** Gemma 4, for text. */ Gemma4 = gemma4,
 }
 
 impl std::fmt::Display for Architecture {

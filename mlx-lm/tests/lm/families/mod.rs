@@ -15,6 +15,7 @@ mod phi3;
 mod qwen3_5;
 mod qwen3_5_moe;
 mod gemma2;
+mod gemma4;
 mod qwen3_moe;
 mod smollm3;
 
