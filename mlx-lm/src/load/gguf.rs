@@ -3,6 +3,8 @@
 use mlx_rs::io::{Checkpoint, TensorInfo};
 use mlx_rs::prelude::*;
 
+use crate::models::Gguf;
+
 pub(super) const EMBEDDING: &str = "token_embd.weight";
 pub(super) const HEAD: &str = "output.weight";
 pub(super) const ROPE_FACTORS: &str = "rope_freqs.weight";
@@ -40,17 +42,22 @@ fn usual_layer_name(name: &str) -> Option<&'static str> {
         "ffn_gate" => "mlp.gate_proj",
         "ffn_up" => "mlp.up_proj",
         "ffn_down" => "mlp.down_proj",
+        "ffn_gate_inp" => "mlp.gate",
+        "ffn_gate_exps" => "mlp.switch_mlp.gate_proj",
+        "ffn_up_exps" => "mlp.switch_mlp.up_proj",
+        "ffn_down_exps" => "mlp.switch_mlp.down_proj",
         _ => return None,
     })
 }
 
-/// The type of the dense matrices, or else `f16`, in which blocks store their scales.
-pub(super) fn dtype(file: &Checkpoint) -> Dtype {
+/// The type of the dense matrices, or else `f16`, in which blocks store their scales. A family
+/// that would overflow `f16` gets `bf16`.
+pub(super) fn dtype(file: &Checkpoint, family: Option<&Gguf>) -> Dtype {
     let matrices = || file.tensors().iter().filter(|tensor| tensor.shape().len() == 2);
     let stored_as = |name| move |tensor: &TensorInfo| tensor.stored_type() == name;
     if matrices().all(stored_as("F32")) {
         Dtype::Float32
-    } else if matrices().any(stored_as("BF16")) {
+    } else if matrices().any(stored_as("BF16")) || family.is_some_and(|own| own.overflows_f16) {
         Dtype::Bfloat16
     } else {
         Dtype::Float16

@@ -10,6 +10,7 @@ use crate::error::error;
 use crate::fields::{Fields, missing};
 use crate::files::Object;
 use crate::models::FAMILIES;
+use crate::tokenizer::turn_ends;
 
 /// GGUF's keys below the architecture's name, and those of `config.json`.
 const SETTINGS: &[(&str, &str)] = &[
@@ -29,9 +30,9 @@ const SCALING: &[(&str, &str)] = &[
     ("rope.scale_linear", "factor"),
     ("rope.scaling.original_context_length", "original_max_position_embeddings"),
 ];
+/// llama.cpp multiplies every layer's queries and keys by this, on top of YaRN's own magnitude.
 const GAIN: &str = "rope.scaling.attn_factor";
-/// Files often name just one of the tokens that end a turn.
-const TURN_ENDS: &[&str] = &["<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"];
+const SCALAR: &str = "query_pre_attn_scalar";
 
 /// `parse` reads a `config.json`.
 pub(super) fn read(file: &Checkpoint, parse: impl Fn(&Object) -> Result<Config>) -> Result<Config> {
@@ -54,14 +55,6 @@ pub(super) fn read(file: &Checkpoint, parse: impl Fn(&Object) -> Result<Config>)
     settings.extend(take(gguf.settings));
     if !scaling.is_empty() && scaling.entry("rope_type").or_insert(json!("linear")) != "none" {
         scaling.entry("factor").or_insert(json!(1));
-        if let Some(gain) = stated.get(GAIN).and_then(Value::as_f64).filter(|&gain| gain != 1.0)
-            && let Some(factor) = scaling["factor"].as_f64()
-            && scaling["rope_type"] == "yarn"
-        {
-            // llama.cpp multiplies YaRN's own magnitude by this.
-            scaling.insert("attention_factor".into(), json!(gain * (1.0 + 0.1 * factor.ln())));
-            stated.remove(GAIN);
-        }
         settings.insert("rope_scaling".into(), scaling.into());
     }
     let embedding = file.get(EMBEDDING).ok_or_else(|| missing(EMBEDDING))?;
@@ -72,44 +65,43 @@ pub(super) fn read(file: &Checkpoint, parse: impl Fn(&Object) -> Result<Config>)
         ("attention_bias".into(), json!(file.get("blk.0.attn_output.bias").is_some())),
         ("mlp_bias".into(), json!(file.get("blk.0.ffn_up.bias").is_some())),
     ]);
+    // Where these are missing, llama.cpp has the same defaults for every family.
     settings.entry("head_dim").or_insert(json!(null));
-
+    settings.entry("num_key_value_heads").or_insert(json!(null));
+    settings.entry("rope_theta").or_insert(json!(1e4));
     (gguf.adjust)(&mut settings);
 
-    let mut config = parse(&settings)?;
     let number = |key| settings.get(key).and_then(Value::as_i64);
-    let share =
-        number("num_attention_heads").and_then(|n| i64::from(config.hidden_size).checked_div(n));
-    let head_dim = number("head_dim").or(share);
-    if let Some((key, _)) = stated.iter().find(|(key, value)| !is_neutral(key, value, head_dim)) {
+    let share = || number("hidden_size")?.checked_div(number("num_attention_heads")?);
+    let head_dim = number("head_dim").or_else(share);
+    if let Some(gain) = Fields(&stated).positive(GAIN)?
+        && let Some(scalar) = number(SCALAR).or(head_dim)
+    {
+        // A score grows by the gain's square, and is divided by the scalar's root.
+        settings.insert(SCALAR.into(), json!(scalar as f64 / gain.powi(4)));
+    }
+
+    let mut config = parse(&settings)?;
+    if let Some((key, _)) = stated.iter().find(|(key, value)| !is_supported(key, value, head_dim)) {
         return Err(Fields(&stated).unsupported(key));
     }
     if file.get(ROPE_FACTORS).is_some() {
         config.rope_factors = Some(file.read_as(ROPE_FACTORS, Dtype::Float32)?.to_vec()?);
     }
-    config.add_eos_tokens(eos_tokens(file));
+    config.add_eos_tokens(turn_ends(metadata));
     Ok(config)
 }
 
-/// Whether a setting that is not read leaves the output as it is.
-fn is_neutral(key: &str, value: &Value, head_dim: Option<i64>) -> bool {
+/// Whether a setting that has no key in `config.json` is one that we can serve.
+fn is_supported(key: &str, value: &Value, head_dim: Option<i64>) -> bool {
     match key {
-        "vocab_size" | "tensor_data_layout" | "rope.scaling.finetuned" => true,
-        // The converter copies this from `attn_factor`, which no library reads.
+        GAIN | "vocab_size" | "tensor_data_layout" | "rope.scaling.finetuned" => true,
+        // The converter writes this, but llama.cpp reads it only for other families.
         "rope.scaling.yarn_attn_factor" => true,
         "rope.dimension_count" | "attention.value_length" => value.as_i64() == head_dim,
-        GAIN => *value == 1.0,
+        "rope.scaling.yarn_beta_fast" => *value == 32.0,
+        "rope.scaling.yarn_beta_slow" => *value == 1.0,
         "attention.causal" => *value == true,
         _ => *value == 0,
     }
-}
-
-fn eos_tokens(file: &Checkpoint) -> impl Iterator<Item = u32> {
-    let get = |key: &str| file.metadata().get(&format!("tokenizer.ggml.{key}"));
-    let stated = ["eos_token_id", "eot_token_id", "eom_token_id"].map(|key| get(key)?.as_i64());
-    let tokens = get("tokens").and_then(|tokens| tokens.as_list()).unwrap_or_default();
-    let known = tokens.iter().zip(0..).filter_map(|(token, id)| {
-        token.as_str().is_some_and(|text| TURN_ENDS.contains(&text)).then_some(id)
-    });
-    stated.into_iter().flatten().filter_map(|id| id.try_into().ok()).chain(known)
 }

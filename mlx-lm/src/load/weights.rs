@@ -105,7 +105,7 @@ impl Stored {
                 let mut file = stored.clone();
                 file.retain(|tensor| tensor.name() != gguf::ROPE_FACTORS);
                 file.rename(|name| gguf::decoder_name(name, gguf.map_or(&[], |own| own.layers)))?;
-                Ok(Self { file, dtype: gguf::dtype(stored), gguf })
+                Ok(Self { file, dtype: gguf::dtype(stored, gguf), gguf })
             }
         }
     }

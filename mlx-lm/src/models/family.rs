@@ -74,10 +74,19 @@ pub(crate) struct Gguf {
     pub layers: &'static [(&'static str, &'static str)],
     /// Undoes what the converter did to a tensor, which has our name by now.
     pub restore: fn(&Config, &str, Array) -> Result<Array>,
+    /// Whether its activations are too large for `f16`.
+    pub overflows_f16: bool,
 }
 
 impl Gguf {
     pub const fn new(architecture: &'static str) -> Self {
-        Self { architecture, settings: &[], adjust: |_| {}, layers: &[], restore: |_, _, x| Ok(x) }
+        Self {
+            architecture,
+            settings: &[],
+            adjust: |_| {},
+            layers: &[],
+            restore: |_, _, x| Ok(x),
+            overflows_f16: false,
+        }
     }
 }

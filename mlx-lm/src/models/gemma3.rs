@@ -1,10 +1,11 @@
 //! Gemma 3: four norms in a block, and sliding layers that have a RoPE of their own.
 
 use mlx_rs::Result;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::{Built, Family};
+use super::{Built, Family, Gguf};
 use crate::config::{Config, RopeConfig};
+use crate::files::Object;
 use crate::layers::{DenseBlock, Settings, Transformer};
 
 /// The larger models' files state only what differs from these.
@@ -18,8 +19,45 @@ const DEFAULTS: &str = r#"{
 
 pub(super) const FAMILY: Family = Family {
     prefers_stored_head: true,
+    gguf: Some(GGUF),
     ..Family::new(&["gemma3_text", "gemma3"], DEFAULTS, build)
 };
+
+const GGUF: Gguf = Gguf {
+    settings: &[
+        ("attention.sliding_window", "sliding_window"),
+        ("attention.sliding_window_pattern", "sliding_window_pattern"),
+        ("rope.freq_base_swa", "rope_local_base_freq"),
+        ("final_logit_softcapping", "final_logit_softcapping"),
+    ],
+    adjust: infer_as_llama_cpp,
+    layers: &[
+        ("post_attention_norm", "post_attention_layernorm"),
+        ("ffn_norm", "pre_feedforward_layernorm"),
+        ("post_ffw_norm", "post_feedforward_layernorm"),
+    ],
+    // The converter adds the one that the norms lack.
+    restore: |_, name, x| if name.ends_with("norm.weight") { x - 1.0 } else { Ok(x) },
+    overflows_f16: true,
+    ..Gguf::new("gemma3")
+};
+
+/// llama.cpp knows the 27B model by its depth.
+const LAYERS_OF_27B: i64 = 62;
+
+fn infer_as_llama_cpp(settings: &mut Object) {
+    // No file states the scalar. It is the size of a head, except in the 27B model.
+    let number = |key| settings.get(key)?.as_i64();
+    let share = || number("hidden_size")?.checked_div(number("num_attention_heads")?);
+    let scalar = share().filter(|_| number("num_hidden_layers") == Some(LAYERS_OF_27B));
+    settings.insert("query_pre_attn_scalar".into(), json!(scalar));
+
+    for key in ["sliding_window", "final_logit_softcapping"] {
+        if settings.get(key).is_none_or(|value| *value == 0.0) {
+            settings.insert(key.into(), Value::Null);
+        }
+    }
+}
 
 fn build(config: &Config) -> Result<Built> {
     let (mut settings, fields) = (Settings::read(config, &[])?, config.fields());

@@ -5,10 +5,11 @@ use mlx_rs::nn::Linear;
 use mlx_rs::prelude::*;
 use serde_json::json;
 
-use super::{Built, Family, qwen2};
+use super::{Built, Family, Gguf, qwen2};
 use crate::cache::Memory;
 use crate::config::{Config, MAX_LAYERS, MAX_WIDTH};
 use crate::decoder::Pass;
+use crate::files::Object;
 use crate::layers::{
     Attention, Block, Experts, Mlp, Norm, Settings, Transformer, linear, stack_experts, top_k,
 };
@@ -18,7 +19,26 @@ const DEFAULTS: &str = r#"{
     "intermediate_size": 6144, "moe_intermediate_size": 768, "num_experts_per_tok": 8
 }"#;
 
-pub(super) const FAMILY: Family = Family::new(&["qwen3_moe"], DEFAULTS, build);
+pub(super) const FAMILY: Family =
+    Family { gguf: Some(GGUF), ..Family::new(&["qwen3_moe"], DEFAULTS, build) };
+
+const GGUF: Gguf = Gguf {
+    settings: &[
+        ("expert_count", "num_experts"),
+        ("expert_used_count", "num_experts_per_tok"),
+        ("expert_feed_forward_length", "moe_intermediate_size"),
+    ],
+    adjust: infer_as_llama_cpp,
+    ..Gguf::new("qwen3moe")
+};
+
+fn infer_as_llama_cpp(settings: &mut Object) {
+    let number = |key| settings.get(key)?.as_i64();
+    let share = || number("intermediate_size")?.checked_div(number("num_experts_per_tok")?);
+    let width = json!(share());
+    settings.entry("moe_intermediate_size").or_insert(width);
+    settings.insert("norm_topk_prob".into(), json!(true));
+}
 
 fn build(config: &Config) -> Result<Built> {
     let fields = config.fields();

@@ -11,6 +11,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use mlx_rs::{ErrorKind, Result};
 
+pub(crate) use self::gguf::turn_ends;
 pub use self::message::{Message, Role};
 pub(crate) use self::stream::TextStream;
 pub use self::template::TemplateOptions;

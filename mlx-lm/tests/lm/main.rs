@@ -12,6 +12,7 @@ mod families;
 mod fixtures;
 mod generation;
 mod imports;
+mod gguf;
 mod loading;
 mod lora;
 mod memory;

@@ -10,7 +10,8 @@ use mlx_rs::io::{Metadata, Value as Entry};
 use serde_json::{Value, json};
 
 use self::pre_tokenizers::{PreTokenizer, bytes};
-use self::turn_ends::{CONTROL, TURN_ENDS, turn_ends};
+pub(crate) use self::turn_ends::turn_ends;
+use self::turn_ends::{CONTROL, TURN_ENDS};
 use super::Tokenizer;
 use super::template::Templates;
 use crate::error::{ensure, error};
