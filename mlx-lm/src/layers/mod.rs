@@ -11,8 +11,8 @@ mod mamba;
 mod mlp;
 mod per_layer;
 mod settings;
-mod short_conv;
 mod sharing_attention;
+mod short_conv;
 mod side_experts;
 mod transformer;
 
@@ -31,8 +31,8 @@ pub(crate) use self::mamba::Mamba;
 pub(crate) use self::mlp::Mlp;
 pub(crate) use self::per_layer::{PerLayerEmbedding, PerLayerGate};
 pub(crate) use self::settings::Settings;
-pub(crate) use self::short_conv::ShortConv;
 pub(crate) use self::sharing_attention::{Heads, SharingAttention};
+pub(crate) use self::short_conv::ShortConv;
 pub(crate) use self::side_experts::SideExperts;
 pub(crate) use self::transformer::{Block, Transformer};
 

@@ -2,8 +2,7 @@ use mlx_rs::Result;
 use serde_json::json;
 
 use super::checks::matches_pytorch;
-use crate::fixtures::{Copy, load};
-use crate::support::assert_error;
+use super::edits::assert_each_is_refused;
 
 super::family_tests!("gemma2", "published", "mlx");
 
@@ -14,13 +13,9 @@ fn a_folder_that_mlx_lm_quantized_matches_pytorch() -> Result<()> {
 
 #[test]
 fn a_setting_that_is_wrong_or_not_implemented_is_named() {
-    for (key, value) in [
-        ("use_bidirectional_attention", json!(true)),
-        ("hidden_activation", json!("relu")),
-        ("attn_logit_softcapping", json!(0)),
-        ("final_logit_softcapping", json!(-30)),
-    ] {
-        let folder = Copy::of("families/gemma2").edit_json("config.json", |file| file[key] = value);
-        assert_error(load(folder), &[key]);
-    }
+    let changes = json!({
+        "use_bidirectional_attention": true, "hidden_activation": "relu",
+        "attn_logit_softcapping": 0, "final_logit_softcapping": -30,
+    });
+    assert_each_is_refused("gemma2", changes);
 }

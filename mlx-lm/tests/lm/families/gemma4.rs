@@ -1,12 +1,10 @@
-use mlx_lm::{Architecture, Config, LoadOptions, Model, Source};
-use mlx_rs::io::Weights;
-use mlx_rs::ops::Quantization;
+use mlx_lm::{Architecture, Config};
 use mlx_rs::prelude::*;
-use mlx_rs::tree;
 use serde_json::{Value, json};
 
 use super::checks::{full, matches_pytorch};
-use crate::fixtures::{self, Copy, assert_verifies, load, path};
+use super::edits::dtypes;
+use crate::fixtures::{self, Copy, assert_verifies, load};
 use crate::support::assert_error;
 
 mod with_shared_keys {
@@ -58,12 +56,9 @@ fn experts_may_be_stored_singly() -> Result<()> {
 
 #[test]
 fn experts_are_quantized_and_their_router_is_not() -> Result<()> {
-    let options = LoadOptions::new().quantize(Quantization::affine(32, 4)?);
-    let model = Model::load(&Source::open(path("families/gemma4_moe"))?, options)?;
-    let weights = Weights::from_iter(tree::flatten(&model));
-    let dtype = |layer| weights[&format!("model.layers.0.{layer}.weight")].dtype();
-    let layers = ["router.proj", "experts.switch_glu.up_proj"];
-    assert_eq!(layers.map(dtype), [Dtype::Bfloat16, Dtype::Uint32]);
+    let paths = ["router.proj", "experts.switch_glu.up_proj"]
+        .map(|layer| format!("model.layers.0.{layer}.weight"));
+    assert_eq!(dtypes("gemma4_moe", paths)?, [Dtype::Bfloat16, Dtype::Uint32]);
     Ok(())
 }
 

@@ -4,6 +4,8 @@ mod checks;
 mod edits;
 
 mod deepseek_v3;
+mod gemma2;
+mod gemma4;
 mod glm4_moe_lite;
 mod gpt_oss;
 mod lfm2;
@@ -14,8 +16,6 @@ mod nemotron_h;
 mod phi3;
 mod qwen3_5;
 mod qwen3_5_moe;
-mod gemma2;
-mod gemma4;
 mod qwen3_moe;
 mod smollm3;
 
