@@ -10,6 +10,7 @@ mod frame;
 mod hub;
 mod interrupt;
 mod language;
+mod lora;
 mod released;
 mod released_flags;
 mod run;

@@ -1,14 +1,17 @@
-//! Training examples.
+//! Files of training examples.
 
 use std::path::Path;
+use std::sync::Arc;
 
-use mlx_rs::{Array, Result};
-use serde::Deserialize;
+use mlx_rs::Result;
+use ring::digest::{Context, SHA256};
 
+use super::example::{self, Sequence};
 use crate::error::{ensure, error, in_file};
 use crate::fields::Fields;
-use crate::files;
-use crate::tokenizer::{Message, Role, TemplateOptions, Tokenizer};
+use crate::files::{self, Object};
+use crate::model::Model;
+use crate::tokenizer::Tokenizer;
 
 /// Tokenized examples, from JSON Lines in any mix of three forms.
 ///
@@ -17,36 +20,96 @@ use crate::tokenizer::{Message, Role, TemplateOptions, Tokenizer};
 /// | `{"messages": [{"role": "user", "content": ..}, ..]}` | the last message, the assistant's |
 /// | `{"prompt": .., "completion": ..}` | the completion, as a reply if there is a chat template |
 /// | `{"text": ..}` | all of it, and the end of the text |
+///
+/// The chat template gets a line's `tools`, and every field of its messages. A reply with
+/// `"weight": 1` is learned wherever it stands, and one with `"weight": 0` is not.
 #[derive(Clone, Debug)]
 pub struct Dataset {
-    pub(super) examples: Vec<Example>,
+    pub(super) examples: Arc<[Example]>,
+    /// Of the lines and the options. The tokens would not do, since a template may write the date.
+    pub(super) digest: String,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub(super) struct Example {
-    pub line: usize,
-    pub tokens: Vec<u32>,
-    /// The index of the first token to predict.
-    first_target: usize,
+    line: usize,
+    pub sequences: Vec<Sequence>,
+}
+
+/// Options of [`Dataset::load_with`] and [`Dataset::parse_with`].
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct DataOptions {
+    all_turns: bool,
+}
+
+impl DataOptions {
+    /// The defaults, for which `()` also stands.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Learns every reply of the assistant that has no `weight`. By default only the last is.
+    pub fn all_turns(mut self, all_turns: bool) -> Self {
+        self.all_turns = all_turns;
+        self
+    }
+}
+
+impl From<()> for DataOptions {
+    fn from((): ()) -> Self {
+        Self::new()
+    }
 }
 
 impl Dataset {
-    /// Reads a file of JSON Lines.
+    /// Reads a file of JSON Lines, or the `train.jsonl` in a folder.
     pub fn load(path: impl AsRef<Path>, tokenizer: &Tokenizer) -> Result<Self> {
+        Self::load_with(path, tokenizer, ())
+    }
+
+    /// [`load`](Self::load), with options.
+    pub fn load_with(
+        path: impl AsRef<Path>,
+        tokenizer: &Tokenizer,
+        options: impl Into<DataOptions>,
+    ) -> Result<Self> {
         let path = path.as_ref();
-        Self::parse(&files::read_text(path)?, tokenizer).map_err(in_file(path))
+        let path = if path.is_dir() { path.join("train.jsonl") } else { path.to_owned() };
+        Self::parse_with(&files::read_text(&path)?, tokenizer, options).map_err(in_file(&path))
     }
 
     /// Parses JSON Lines. Blank lines are skipped, and an error names its line.
     pub fn parse(lines: &str, tokenizer: &Tokenizer) -> Result<Self> {
-        let examples = lines.lines().zip(1..).filter(|(text, _)| !text.trim().is_empty());
-        let examples = examples.map(|(text, line)| {
-            Example::parse(text, line, tokenizer)
-                .map_err(|error| error.context(format_args!("line {line}")))
-        });
-        let examples: Vec<_> = examples.collect::<Result<_>>()?;
+        Self::parse_with(lines, tokenizer, ())
+    }
+
+    /// [`parse`](Self::parse), with options.
+    pub fn parse_with(
+        lines: &str,
+        tokenizer: &Tokenizer,
+        options: impl Into<DataOptions>,
+    ) -> Result<Self> {
+        let DataOptions { all_turns } = options.into();
+        let mut digest = Context::new(&SHA256);
+        digest.update(&[all_turns.into()]);
+        let mut read = |text: &str| {
+            digest.update(text.as_bytes());
+            example::sequences(Fields(&parse_line(text)?), tokenizer, all_turns)
+        };
+        let mut examples = Vec::new();
+        for (text, line) in lines.lines().flat_map(|text| text.split('\r')).zip(1..) {
+            // Joining files leaves their byte-order marks at the starts of lines.
+            let text = text.trim_start_matches('\u{feff}').trim();
+            if !text.is_empty() {
+                let sequences =
+                    read(text).map_err(|error| error.context(format_args!("line {line}")))?;
+                examples.push(Example { line, sequences });
+            }
+        }
         ensure!(!examples.is_empty(), InvalidFile, "there are no examples");
-        Ok(Self { examples })
+        let digest = digest.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+        Ok(Self { examples: examples.into(), digest })
     }
 
     /// The number of examples, which is at least one.
@@ -54,81 +117,30 @@ impl Dataset {
         self.examples.len()
     }
 
-    pub(super) fn batch(&self, indices: &[u32]) -> Result<Batch> {
-        let examples = || indices.iter().map(|&index| &self.examples[index as usize]);
-        let width = examples().map(|example| example.tokens.len() - 1).max().unwrap_or(0);
-        let (mut inputs, mut places, mut targets) = (Vec::new(), Vec::new(), Vec::new());
-        for Example { tokens, first_target, .. } in examples() {
-            let (start, read) = (inputs.len(), tokens.len() - 1);
-            places.extend((start + first_target - 1..start + read).map(|place| place as u64));
-            targets.extend_from_slice(&tokens[*first_target..]);
-            inputs.extend_from_slice(&tokens[..read]);
-            inputs.resize(start + width, 0);
+    /// Fails unless `model` can read every example. `name` is what an error calls one.
+    pub(super) fn check_fit(&self, model: &Model, name: &str) -> Result<()> {
+        for Example { line, sequences } in self.examples.iter() {
+            for Sequence { tokens, .. } in sequences {
+                let checked =
+                    model.check_length(tokens.len()).and_then(|()| model.check_ids(tokens));
+                checked
+                    .map_err(|error| error.context(format_args!("the {name} on line {line}")))?;
+            }
         }
-        Ok(Batch {
-            inputs: Array::from_slice(&inputs, [indices.len(), width])?,
-            places: Array::from_slice(&places, places.len())?,
-            targets: Array::from_slice(&targets, targets.len())?,
-        })
+        Ok(())
     }
 }
 
-pub(super) struct Batch {
-    /// `[rows, width]`, filled out on the right, where no real token can see the filler.
-    pub inputs: Array,
-    /// The indices into the flattened `inputs` after which `targets` are to be predicted.
-    pub places: Array,
-    pub targets: Array,
-}
-
-impl Example {
-    fn parse(text: &str, line: usize, tokenizer: &Tokenizer) -> Result<Self> {
-        let object =
-            files::parse_object(text).map_err(|error| error.context("each line is one example"))?;
-        let fields = Fields(&object);
-        let whole = |text: &str| {
-            let mut tokens = tokenizer.encode(text)?;
-            tokens.extend(tokenizer.eos_token().filter(|eos| tokens.last() != Some(eos)));
-            Ok::<_, mlx_rs::Error>(tokens)
-        };
-        let pair = fields.text("prompt")?.zip(fields.text("completion")?);
-        let (given, tokens) = match (fields.get("messages"), pair, fields.text("text")?) {
-            (Some(_), ..) if fields.get("tools").is_some() => {
-                return Err(fields.unsupported("tools"));
-            }
-            (Some(messages), ..) => {
-                let messages = Vec::<Message>::deserialize(messages);
-                reply(
-                    &messages.map_err(|cause| error!(InvalidFile, "\"messages\": {cause}"))?,
-                    tokenizer,
-                )?
-            }
-            (_, Some((prompt, completion)), _) if tokenizer.has_chat_template() => {
-                reply(&[Message::user(prompt), Message::assistant(completion)], tokenizer)?
-            }
-            (_, Some((prompt, completion)), _) => {
-                (tokenizer.encode(prompt)?, whole(&format!("{prompt}{completion}"))?)
-            }
-            (.., Some(text)) => (Vec::new(), whole(text)?),
-            _ => {
-                let forms = r#""messages", "text", or "prompt" and "completion""#;
-                return Err(error!(InvalidFile, "an example needs {forms}"));
-            }
-        };
-        // A token can span the end of the prompt.
-        let first_target = given.iter().zip(&tokens).take_while(|(a, b)| a == b).count().max(1);
-        ensure!(first_target < tokens.len(), InvalidFile, "the example has nothing to predict");
-        Ok(Self { line, tokens, first_target })
-    }
-}
-
-/// The tokens of a conversation without its last message, and with it.
-fn reply(messages: &[Message], tokenizer: &Tokenizer) -> Result<(Vec<u32>, Vec<u32>)> {
-    match messages {
-        [before @ .., last] if last.role() == Role::Assistant && !before.is_empty() => {
-            let finished = TemplateOptions::new().generation_prompt(false);
-            Ok((tokenizer.encode_chat(before, ())?, tokenizer.encode_chat(messages, finished)?))
-        }
-        _ => Err(error!(InvalidFile, "\"messages\" must end with a reply from the assistant")),
-    }
+fn parse_line(text: &str) -> Result<Object> {
+    let hint = "each line is one example";
+    ensure!(
+        !text.starts_with('['),
+        InvalidFile,
+        "{hint}: not a JSON object, but a list; write each of its items on a line of its own"
+    );
+    serde_json::from_str(text).map_err(|cause| {
+        // The parser sees one line, so its number for it would contradict ours.
+        let cause = cause.to_string().replace(" at line 1 column ", " at column ");
+        error!(InvalidFile, "{hint}: not a JSON object: {cause}")
+    })
 }

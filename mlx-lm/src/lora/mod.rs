@@ -18,44 +18,15 @@
 //! # Ok::<(), mlx_rs::Error>(())
 //! ```
 
+mod adapter;
 mod data;
+mod example;
+mod loss;
 mod options;
+mod state;
 mod train;
 
-use std::path::Path;
-
-use mlx_rs::Result;
-use mlx_rs::nn::lora;
-
-pub use self::data::Dataset;
+pub use self::adapter::load;
+pub use self::data::{DataOptions, Dataset};
 pub use self::options::TrainOptions;
 pub use self::train::{Training, train};
-use crate::error::{ensure, in_file};
-use crate::fields::{Fields, missing};
-use crate::files;
-use crate::model::Model;
-
-const WEIGHTS: &str = "adapters.safetensors";
-const SETTINGS: &str = "adapter_config.json";
-
-/// Adds the adapters in `folder` to `model`, and returns how many layers they adapt.
-///
-/// If any does not fit, the error lists them all and the model is unchanged.
-pub fn load(model: &mut Model, folder: impl AsRef<Path>) -> Result<usize> {
-    let settings = folder.as_ref().join(SETTINGS);
-    let scale = scale(Fields(&files::read_object(&settings)?)).map_err(in_file(&settings))?;
-    let count =
-        lora::load(folder.as_ref().join(WEIGHTS), model, lora::LoadOptions::new().scale(scale))?;
-    model.disown_caches();
-    Ok(count)
-}
-
-fn scale(settings: Fields) -> Result<f64> {
-    ensure!(settings.get("peft_type").is_none(), Unsupported, "PEFT's adapters are not supported");
-    if settings.text("fine_tune_type")?.is_some_and(|kind| kind != "lora") {
-        return Err(settings.unsupported("fine_tune_type"));
-    }
-    let parameters =
-        settings.object("lora_parameters")?.ok_or_else(|| missing("lora_parameters"))?;
-    parameters.positive("scale")?.ok_or_else(|| missing("scale"))
-}

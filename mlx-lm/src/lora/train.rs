@@ -1,43 +1,46 @@
 //! The training loop.
 
+use std::fmt;
 use std::iter::FusedIterator;
 use std::path::Path;
-use std::{fmt, fs};
 
 use mlx_rs::nn::lora::{self, LoraOptions};
-use mlx_rs::optim::{self, Adam};
+use mlx_rs::optim::Adam;
 use mlx_rs::prelude::*;
-use mlx_rs::{fast, nn};
-use serde_json::json;
 
-use super::data::Batch;
-use super::{Dataset, SETTINGS, TrainOptions, WEIGHTS};
+use super::state::{self, Progress, State};
+use super::{Dataset, TrainOptions, adapter, loss};
 use crate::decoder::Purpose;
-use crate::error::{ensure, in_file};
-use crate::files;
+use crate::error::{ensure, error};
 use crate::memory::{Wired, release_freed_buffers};
 use crate::model::Model;
 
-const MOST_GRADIENT_NORM: f64 = 1.0;
+const MAX_GRADIENT_NORM: f64 = 1.0;
 
-/// A run in progress. Each item makes one update, and is the mean loss of its batch before it.
+/// A run in progress. Each item makes one update, and is the mean loss of its examples before it.
 ///
-/// It ends after an error, with the model as the last good update left it.
+/// It ends after an error, with the model as the last good update left it. If it has an
+/// [`output`](TrainOptions::output), it first saves the last state that gave a finite loss.
 #[must_use = "nothing is trained until the iterator advances"]
 pub struct Training<'a> {
     model: &'a mut Model,
     data: &'a Dataset,
     options: TrainOptions,
     optimizer: Adam,
-    /// The examples that this pass over the data has yet to use.
-    unused: Vec<u32>,
-    steps_left: usize,
+    progress: Progress,
+    /// The run before its latest update. An overflow shows only in the step after the one that
+    /// caused it, so this is what is worth saving then.
+    fallback: Option<State>,
+    has_failed: bool,
+    warnings: Vec<String>,
     _wired: Option<Wired>,
 }
 
 /// Gives `model` new adapters, and returns the steps that train them. Its own weights do not change.
 ///
-/// The adapters' first values and the order of the examples follow [`mlx_rs::random::seed`].
+/// The adapters' first values and the order of the examples follow [`mlx_rs::random::seed`]. To
+/// [`resume`](TrainOptions::resume), pass a model without adapters too. After an error the model is
+/// unchanged.
 pub fn train<'a>(
     model: &'a mut Model,
     data: &'a Dataset,
@@ -45,25 +48,52 @@ pub fn train<'a>(
 ) -> Result<Training<'a>> {
     let mut options = options.into();
     options.check()?;
-    for example in &data.examples {
-        let checked = model
-            .check_length(example.tokens.len())
-            .and_then(|()| model.check_ids(&example.tokens));
-        checked
-            .map_err(|error| error.context(format_args!("the example on line {}", example.line)))?;
-    }
     options.layers = options.layers.min(model.config.layer_count());
-    let (first, decoder) =
-        (model.config.layer_count() - options.layers, model.decoder.clone_decoder());
+    data.check_fit(model, "example")?;
+    options.validation.iter().try_for_each(|data| data.check_fit(model, "validation example"))?;
+
+    let (mut state, mut warnings) = (begin(model, &options)?, Vec::new());
+    if let Some(folder) = &options.output {
+        state::prepare(folder, options.resume)?;
+        if options.resume {
+            state = state.load(folder, data, &options)?;
+            random::set_state(&state.random_key)?;
+            let (was, is) = (state.optimizer.learning_rate().item::<f32>()?, options.learning_rate);
+            if was != is as f32 {
+                warnings.push(format!("the run's learning rate was {was}, and is now {is}"));
+                state.optimizer.set_learning_rate(is)?;
+            }
+        }
+    }
+    let _wired = Wired::on(&Stream::current()?)?;
+    let State { optimizer, progress, .. } = state;
+    *model = state.model;
+    model.disown_caches();
+    let (fallback, has_failed) = (None, false);
+    Ok(Training {
+        model,
+        data,
+        options,
+        optimizer,
+        progress,
+        fallback,
+        has_failed,
+        warnings,
+        _wired,
+    })
+}
+
+/// A run on a clone of `base`, before its first step.
+fn begin(base: &Model, options: &TrainOptions) -> Result<State> {
+    let (first, decoder) = (base.config.layer_count() - options.layers, &base.decoder);
     let is_chosen = |path: &str| {
         decoder.is_tunable(path) && decoder.block_of(path).is_some_and(|block| block >= first)
     };
     let adapters = LoraOptions::new().rank(options.rank as i32).scale(options.scale).experts(true);
-    lora::attach(model, is_chosen, adapters)?;
-    model.disown_caches();
-    let optimizer = Adam::new(&*model, options.learning_rate, ())?;
-    let (steps_left, _wired) = (options.steps, Wired::on(&Stream::current()?)?);
-    Ok(Training { model, data, options, optimizer, unused: Vec::new(), steps_left, _wired })
+    let mut model = base.clone();
+    lora::attach(&mut model, is_chosen, adapters)?;
+    let optimizer = Adam::new(&model, options.learning_rate, ())?;
+    Ok(State { model, optimizer, progress: Progress::default(), random_key: random::state()? })
 }
 
 impl Training<'_> {
@@ -72,56 +102,131 @@ impl Training<'_> {
         self.model
     }
 
+    /// The loss of each step so far, including those before the run was resumed.
+    pub fn losses(&self) -> &[f32] {
+        &self.progress.losses
+    }
+
+    /// Each loss on the [`validation`](TrainOptions::validation) data so far, after the number of
+    /// steps that had been made.
+    pub fn validation_losses(&self) -> &[(usize, f32)] {
+        &self.progress.validation_losses
+    }
+
+    /// What differs from the run that was resumed, but did not stop it.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
     /// Writes the adapters as they are now into `folder`, in place of any that are there.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
-        let (folder, TrainOptions { layers, rank, scale, .. }) = (folder.as_ref(), &self.options);
-        fs::create_dir_all(folder).map_err(in_file(folder))?;
-        lora::save(folder.join(WEIGHTS), &*self.model)?;
-        let settings = json!({
-            "fine_tune_type": "lora",
-            "num_layers": layers,
-            "lora_parameters": { "rank": rank, "scale": scale, "dropout": 0.0 },
-        });
-        files::write_json(&folder.join(SETTINGS), &settings)
+        adapter::save(self.model, &self.options, folder.as_ref())
     }
 
-    fn step(&mut self) -> Result<f32> {
-        if self.unused.is_empty() {
-            let order = random::permutation(self.data.examples.len(), ())?;
-            self.unused = order.astype(Dtype::Uint32)?.to_vec()?;
+    /// [`save`](Self::save), and also what [`resume`](TrainOptions::resume) needs. After an error,
+    /// it writes the last state that gave a finite loss.
+    pub fn save_state(&self, folder: impl AsRef<Path>) -> Result<()> {
+        let write = |state: &State| {
+            adapter::save(&state.model, &self.options, folder.as_ref())?;
+            state.save(folder.as_ref(), self.data, &self.options)
+        };
+        match &self.fallback {
+            _ if !self.has_failed => write(&self.state()?),
+            Some(fallback) => write(fallback),
+            None => Err(error!(InvalidArgument, "the run failed before it had anything to save")),
         }
-        let chosen =
-            self.unused.split_off(self.unused.len().saturating_sub(self.options.batch_size));
-        let Batch { inputs, places, targets } = self.data.batch(&chosen)?;
+    }
 
-        let (loss, gradients) = nn::value_and_grad(&mut *self.model, |model| {
-            // Logits are the largest arrays by far, so only those that count are computed.
-            let hidden =
-                model.hidden(&inputs, None, Purpose::Graph)?.flatten(0, 1)?.take(&places, 0)?;
-            fast::cross_entropy(&model.head(&hidden)?.astype(Dtype::Float32)?, &targets)?.mean(..)
-        })?;
-        let (gradients, norm) = optim::clip_grad_norm(&gradients, MOST_GRADIENT_NORM)?;
-        eval((&loss, &gradients, &norm))?;
-        let loss = loss.item::<f32>()?;
-        let is_finite = loss.is_finite() && norm.item::<f32>()?.is_finite();
-        ensure!(
-            is_finite,
-            Backend,
-            "training overflowed; lower the learning rate, or use a wider dtype"
-        );
-        self.optimizer.update(&mut *self.model, &gradients)?;
-        eval((&*self.model, &self.optimizer))?;
+    fn state(&self) -> Result<State> {
+        Ok(State {
+            model: self.model.clone(),
+            optimizer: self.optimizer.clone(),
+            progress: self.progress.clone(),
+            random_key: random::state()?,
+        })
+    }
+
+    /// One update, with the validation and the save that are due.
+    fn advance(&mut self) -> Result<f32> {
+        if self.progress.losses.is_empty() && self.progress.validation_losses.is_empty() {
+            self.validate()?;
+        }
+        let loss = self.update()?;
+        let (done, steps) = (self.progress.losses.len(), self.options.steps);
+        let is_due = |interval| done == steps || done.is_multiple_of(interval);
+        if is_due(self.options.validate_every) {
+            self.validate()?;
+        }
+        if let Some(folder) =
+            self.options.output.as_ref().filter(|_| is_due(self.options.save_every))
+        {
+            self.save_state(folder)?;
+        }
         release_freed_buffers().map(|()| loss)
     }
+
+    fn update(&mut self) -> Result<f32> {
+        let (before, examples) = (self.state()?, &self.data.examples);
+        let unused = &mut self.progress.unused;
+        if unused.is_empty() {
+            *unused = random::permutation(examples.len(), ())?.astype(Dtype::Uint32)?.to_vec()?;
+        }
+        let chosen =
+            unused.split_off(unused.len().saturating_sub(self.options.examples_per_step()));
+        let chosen = chosen.iter().map(|&index| &examples[index as usize]);
+
+        let TrainOptions { batch_size, gradient_checkpointing, .. } = self.options;
+        let purpose = if gradient_checkpointing { Purpose::Checkpointing } else { Purpose::Graph };
+        let (loss, gradients) = loss::mean_and_gradients(self.model, chosen, batch_size, purpose)?;
+        let (gradients, norm) = optim::clip_grad_norm(&gradients, MAX_GRADIENT_NORM)?;
+        check_finite(loss)?;
+        check_finite(norm.item()?)?;
+        self.fallback = Some(before);
+        self.optimizer.update(&mut *self.model, &gradients)?;
+        eval((&*self.model, &self.optimizer))?;
+        self.progress.losses.push(loss);
+        Ok(loss)
+    }
+
+    fn validate(&mut self) -> Result<()> {
+        let Some(data) = &self.options.validation else { return Ok(()) };
+        let loss = loss::mean(self.model, data, self.options.batch_size)?;
+        check_finite(loss).map_err(|error| error.context("validation"))?;
+        self.progress.validation_losses.push((self.progress.losses.len(), loss));
+        Ok(())
+    }
+
+    /// Ends the run, saves what it can, and adds the outcome of that to `cause`.
+    fn fail(&mut self, cause: Error) -> Error {
+        self.has_failed = true;
+        let kept = self.fallback.as_ref().map_or(0, |state| state.progress.losses.len());
+        let Some(folder) = self.options.output.as_ref().filter(|_| kept > 0) else { return cause };
+        let outcome = match self.save_state(folder) {
+            Ok(()) => format!("{} has the run up to step {kept}, to be resumed", folder.display()),
+            Err(error) => format!("the run could not be saved: {error}"),
+        };
+        Error::new(cause.kind(), format_args!("{cause}; {outcome}"))
+    }
+
+    fn steps_left(&self) -> usize {
+        if self.has_failed { 0 } else { self.options.steps - self.progress.losses.len() }
+    }
+}
+
+fn check_finite(value: f32) -> Result<()> {
+    let advice = "lower the learning rate, or use a wider dtype";
+    ensure!(value.is_finite(), Backend, "training overflowed; {advice}");
+    Ok(())
 }
 
 impl Iterator for Training<'_> {
     type Item = Result<f32>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        self.steps_left = self.steps_left.checked_sub(1)?;
-        self.model.disown_caches();
-        Some(self.step().inspect_err(|_| self.steps_left = 0))
+        (self.steps_left() > 0).then(|| {
+            self.model.disown_caches();
+            self.advance().map_err(|cause| self.fail(cause))
+        })
     }
 }
 
@@ -129,6 +234,6 @@ impl FusedIterator for Training<'_> {}
 
 impl fmt::Debug for Training<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Training").field("steps_left", &self.steps_left).finish_non_exhaustive()
+        f.debug_struct("Training").field("steps_left", &self.steps_left()).finish_non_exhaustive()
     }
 }

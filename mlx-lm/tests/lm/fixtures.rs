@@ -19,6 +19,16 @@ pub fn path(name: &str) -> PathBuf {
     crate::support::data("lm").join(name)
 }
 
+/// Two dense models, and one for each family in the folder `families`.
+pub fn families() -> Vec<String> {
+    let names = fs::read_dir(path("families")).unwrap().map(|entry| entry.unwrap().file_name());
+    let newer = names.filter_map(|name| {
+        Some(format!("families/{}", name.to_str()?.strip_suffix(".safetensors")?))
+    });
+    let all = ["llama3", "gemma3"].map(String::from).into_iter().chain(newer);
+    all.filter(|name| path(name).is_dir()).collect()
+}
+
 pub fn json(name: &str) -> Value {
     serde_json::from_str(&fs::read_to_string(path(name)).unwrap()).unwrap()
 }

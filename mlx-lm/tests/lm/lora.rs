@@ -1,8 +1,12 @@
 //! Training, saving and loading adapters.
 
+use std::path::Path;
+
 use mlx_lm::lora::{self, Dataset, TrainOptions};
-use mlx_lm::{Chat, GenerateOptions, Model};
+use mlx_lm::{Chat, GenerateOptions, Model, Source};
 use mlx_rs::compare::CompareOptions;
+use mlx_rs::io::{self, Weights};
+use mlx_rs::ops::Quantization;
 use mlx_rs::prelude::*;
 use mlx_rs::{assert_close, tree};
 use serde_json::json;
@@ -106,5 +110,41 @@ fn training_that_overflows_ends_with_an_error() -> Result<()> {
     let mut training = lora::train(&mut model, &data, TrainOptions::new().learning_rate(1e36))?;
     assert_error(training.by_ref().collect::<Result<Vec<_>>>(), &["learning rate"]);
     assert!(training.next().is_none());
+    Ok(())
+}
+
+#[test]
+fn an_adapter_loads_with_or_without_the_prefix_of_a_multimodal_model() -> Result<()> {
+    let name = "training/wrapped-adapter";
+    let (bare, text_only) = (Copy::of(name), tempfile::tempdir()?);
+    let weights = io::load_weights(path(name), ())?.into_iter();
+    let weights = weights.map(|(name, array)| (name.replace("language_model.", ""), array));
+    io::save_weights(bare.file("adapters.safetensors"), &Weights::from_iter(weights), ())?;
+    let source = Source::open(path("gemma3-vision"))?;
+    mlx_lm::quantize(&source, &text_only, Quantization::affine(32, 8)?, ())?;
+    for adapter in [&path(name), bare.as_ref()] {
+        let mut model = model("gemma3-vision");
+        assert_eq!(lora::load(&mut model, adapter)?, 7);
+        assert_verifies(&model, name);
+        assert_eq!(lora::load(&mut fixtures::load(&text_only)?, adapter)?, 7);
+    }
+    let mut other = model("llama3");
+    assert_error(lora::load(&mut other, path(name)), &["language_model.model.layers.0"]);
+    assert_verifies(&other, "llama3");
+    Ok(())
+}
+
+#[test]
+fn an_adapter_is_saved_under_the_names_that_mlx_lm_has_for_the_folder() -> Result<()> {
+    let data = Dataset::parse(r#"{"text": "a boat"}"#, &tokenizer("llama3"))?;
+    let names =
+        |folder: &Path| Ok::<_, Error>(Vec::from_iter(io::load_weights(folder, ())?.into_keys()));
+    let saved = |name| {
+        let (mut model, folder) = (model(name), tempfile::tempdir()?);
+        lora::train(&mut model, &data, ())?.save_state(&folder)?;
+        names(folder.path())
+    };
+    assert_eq!(saved("gemma3-vision")?, names(&path("training/wrapped-adapter"))?);
+    assert_eq!(saved("llama3")?, names(&path("../released/adapter"))?);
     Ok(())
 }

@@ -15,6 +15,8 @@ mod gguf;
 mod imports;
 mod loading;
 mod lora;
+mod lora_data;
+mod lora_runs;
 mod memory;
 mod messages;
 mod published;
