@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Checks that Python's mlx-lm loads what `mlx quantize` and `mlx lora` write, and computes the same."""
+"""Checks that Python's mlx-lm loads what `mlx quantize`, `lora` and `fuse` write, and computes the same."""
 
 import argparse
 import json
@@ -31,8 +31,10 @@ def agrees(mlx: Path, folder: Path, adapter: Path | None = None) -> bool:
     # mlx-lm gives Mistral and Qwen2 no sliding window, and Gemma 3 no cap on its logits.
     ids = mx.arange(5 if config["model_type"] in ("mistral", "qwen2") else 24)[None] * 13
     # It looks up the cache of a Gemma's first full layer, even in a model too shallow to have one.
-    if config["model_type"] == "gemma3_text":
-        tensors = {"input_ids": ids, "model.norm": model.model(ids, [None, None] * len(model.layers))}
+    if config["model_type"] in ("gemma3", "gemma3_text"):
+        text = getattr(model, "language_model", model).model
+        cache = [None] * text.sliding_window_pattern * len(model.layers)
+        tensors = {"input_ids": ids, "model.norm": text(ids, cache)}
     else:
         tensors = {"input_ids": ids, "logits": model(ids)}
     reference = folder.with_suffix(".safetensors")
@@ -43,6 +45,11 @@ def agrees(mlx: Path, folder: Path, adapter: Path | None = None) -> bool:
     error = max(tensor["relative_l2"] for tensor in json.loads(result.stdout)["tensors"])
     print(f"{folder.name}{' with an adapter' if adapter else ''}: relative error {error:.1e}")
     return result.returncode == 0
+
+
+def copy_tokenizer(folder: Path) -> None:
+    for file in ["tokenizer.json", "tokenizer_config.json"]:
+        shutil.copy(DATA / "llama3" / file, folder)
 
 
 def main() -> None:
@@ -62,6 +69,12 @@ def main() -> None:
         scratch, results = Path(name), []
         data = scratch / "data.jsonl"
         data.write_text('{"text": "The ships arrived."}\n')
+
+        def tune(folder: Path, adapter: Path) -> None:
+            copy_tokenizer(folder)
+            run("lora", folder, data, "-o", adapter, "--steps=5", "--layers=1", "--learning-rate=0.01")
+            results.append(agrees(mlx, folder, adapter))
+
         for family in [
             *([] if arguments.only else FAMILIES),
             *(f"families/{name}" for name in sorted(newer)),
@@ -69,11 +82,20 @@ def main() -> None:
             folder, adapter = scratch / Path(family).name, scratch / "adapter"
             run("quantize", DATA / family, folder, "--group-size=32")
             results.append(agrees(mlx, folder))
-            for file in ["tokenizer.json", "tokenizer_config.json"]:
-                shutil.copy(DATA / "llama3" / file, folder)
-            run("lora", folder, data, "-o", adapter, "--steps=5", "--layers=1", "--learning-rate=0.01")
-            results.append(agrees(mlx, folder, adapter))
+            tune(folder, adapter)
+            for suffix, flags in {"fused": [], "dequantized": ["--dequantize"]}.items():
+                fused = scratch / f"{folder.name}-{suffix}"
+                run("fuse", folder, adapter, fused, *flags)
+                results.append(agrees(mlx, fused))
             shutil.rmtree(adapter)
+        if not arguments.only:
+            # Quantizing leaves out the vision tower, and with it the prefix of the adapter's paths.
+            folder = shutil.copytree(DATA / "gemma3-vision", scratch / "multimodal")
+            # mlx-lm looks for the vocabulary's size outside `text_config`.
+            config = json.loads((folder / "config.json").read_text())
+            config["vocab_size"] = config["text_config"]["vocab_size"]
+            (folder / "config.json").write_text(json.dumps(config))
+            tune(folder, scratch / "adapter")
         for mode in () if arguments.only else ("mxfp4", "mxfp8", "nvfp4"):
             run("quantize", DATA / "llama2", scratch / mode, "--mode", mode)
             results.append(agrees(mlx, scratch / mode))

@@ -53,6 +53,8 @@ enum Command {
     Perplexity(commands::perplexity::Args),
     /// Fine-tune a model with low-rank adapters
     Lora(commands::lora::Args),
+    /// Merge an adapter into a copy of its model
+    Fuse(commands::fuse::Args),
     /// Time a model's prefill and decoding
     Bench(commands::bench::Args),
     /// Show the versions and devices, and try each device
@@ -61,8 +63,8 @@ enum Command {
 
 impl Command {
     fn run(self, output: Output) -> anyhow::Result<Report> {
-        use Command::{Compare, Convert, Lora, Quantize, Verify};
-        if matches!(self, Convert(_) | Compare(_) | Verify(_) | Quantize(_) | Lora(_)) {
+        use Command::{Compare, Convert, Fuse, Lora, Quantize, Verify};
+        if matches!(self, Convert(_) | Compare(_) | Verify(_) | Quantize(_) | Lora(_) | Fuse(_)) {
             interrupt::delete_drafts_on_signal()?;
         }
         match self {
@@ -75,6 +77,7 @@ impl Command {
             Self::Quantize(args) => commands::quantize::run(args),
             Self::Perplexity(args) => commands::perplexity::run(args),
             Self::Lora(args) => commands::lora::run(args),
+            Self::Fuse(args) => commands::fuse::run(args),
             Self::Bench(args) => commands::bench::run(args),
             Self::Doctor => commands::doctor::run(),
         }

@@ -40,6 +40,7 @@ mod memory;
 mod model;
 mod models;
 mod quantize;
+mod save;
 mod source;
 mod tokenizer;
 

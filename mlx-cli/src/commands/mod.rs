@@ -5,6 +5,7 @@ pub mod chat;
 pub mod compare;
 pub mod convert;
 pub mod doctor;
+pub mod fuse;
 pub mod generate;
 pub mod inspect;
 pub mod lora;

@@ -1,4 +1,4 @@
-//! `mlx lora` when it validates, is stopped or is resumed.
+//! `mlx lora` when it validates, is stopped or is resumed, and `mlx fuse`.
 
 use std::fs::{self, Permissions};
 use std::io::{BufRead, BufReader, Read};
@@ -8,7 +8,7 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::Result;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::run::{Run, command, mlx};
 use crate::support::{data, skip};
@@ -128,5 +128,25 @@ fn a_read_only_folder_is_refused_before_the_first_step() -> Result<()> {
     let run = Run::of(&mut command, "");
     assert!(!run.stderr.contains("step"), "{}", run.stderr);
     run.fails_with(&["cannot write to", "ermission denied"]);
+    Ok(())
+}
+
+#[test]
+fn fuse_writes_a_model_that_needs_no_adapter() -> Result<()> {
+    let (folder, adapter) = (tempfile::tempdir()?, data("released/adapter"));
+    let fuse = |model: &str, name: &str, flag: &str| {
+        mlx(&[&"fuse", &data(model), &adapter, &folder.path().join(name), &flag, &"--json"])
+    };
+    assert_eq!(fuse("lm/llama3", "dense", "--dtype=f32").exits(0).json()["layers"], 14);
+    let (dense, reference) = (folder.path().join("dense"), data("released/adapter.safetensors"));
+    mlx(&[&"verify", &dense, &reference]).exits(0);
+    mlx(&[&"generate", &dense, &"--prompt=Who?", &"--max-tokens=2"]).exits(0);
+    fuse("lm/llama3", "dense", "--dtype=f32").fails_with(&["dense exists"]);
+
+    for (name, flag, is_quantized) in [("a", "--dtype=f32", true), ("b", "--dequantize", false)] {
+        let run = fuse("released/4-bit", name, flag).exits(0);
+        assert_eq!(run.json()["quantized"], json!(is_quantized));
+        assert_eq!(run.stderr.contains("--dequantize"), is_quantized);
+    }
     Ok(())
 }

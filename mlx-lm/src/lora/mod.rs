@@ -21,6 +21,7 @@
 mod adapter;
 mod data;
 mod example;
+mod fuse;
 mod loss;
 mod options;
 mod state;
@@ -28,5 +29,6 @@ mod train;
 
 pub use self::adapter::load;
 pub use self::data::{DataOptions, Dataset};
+pub use self::fuse::{FuseOptions, Fused, fuse};
 pub use self::options::TrainOptions;
 pub use self::train::{Training, train};

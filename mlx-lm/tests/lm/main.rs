@@ -10,6 +10,7 @@ mod config;
 mod decoders;
 mod families;
 mod fixtures;
+mod fuse;
 mod generation;
 mod gguf;
 mod imports;
