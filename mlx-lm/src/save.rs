@@ -10,7 +10,7 @@ use mlx_rs::ops::Quantization;
 use mlx_rs::{Result, tree};
 use serde_json::{Value, json};
 
-use crate::config::{Config, WRAPPER_PREFIX, is_wrapped, quantization};
+use crate::config::{Config, quantization};
 use crate::error::{error, in_file};
 use crate::files::{self, Object};
 use crate::model::Model;
@@ -78,7 +78,7 @@ fn copy_templates(from: &Path, to: &Path) -> Result<()> {
 fn config_for(model: &Model, mut file: Object, quantization: Option<Quantization>) -> Object {
     let Config { vocab_size, hidden_size, layer_count, tied_head, is_custom, .. } = *model.config;
     if !is_custom {
-        if file.get("text_config").is_some_and(Value::is_object) {
+        if model.config.is_wrapped {
             file.clone_from(&model.config.settings);
             file.remove("architectures");
             file.insert("eos_token_id".into(), json!(model.config.eos_tokens));
@@ -97,8 +97,7 @@ fn config_for(model: &Model, mut file: Object, quantization: Option<Quantization
         file.extend(common.map(|(key, value)| (key.to_owned(), value)));
         file.extend(Object::clone(&model.for_mlx_lm));
     }
-    let prefix = if is_wrapped(&file) { WRAPPER_PREFIX } else { "" };
-    let formats = quantization.map(|default| formats(model, default, prefix));
+    let formats = quantization.map(|default| formats(model, default));
     for key in ["quantization", "quantization_config"] {
         match &formats {
             Some(formats) => file.insert(key.into(), formats.clone()),
@@ -112,11 +111,11 @@ fn config_for(model: &Model, mut file: Object, quantization: Option<Quantization
 }
 
 /// The default format, and that of each layer that has another.
-fn formats(model: &Model, default: Quantization, prefix: &str) -> Value {
+fn formats(model: &Model, default: Quantization) -> Value {
     let mut formats = quantization::to_json(default);
     tree::for_each_node(model, |layer, weight: &QuantizedWeight| {
         if weight.quantization() != default {
-            formats[format!("{prefix}{layer}")] = quantization::to_json(weight.quantization());
+            formats[layer] = quantization::to_json(weight.quantization());
         }
     });
     formats

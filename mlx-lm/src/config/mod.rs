@@ -19,15 +19,6 @@ pub(crate) const MAX_HEADS: i32 = 1 << 12;
 pub(crate) const MAX_WIDTH: i32 = 1 << 24;
 pub(crate) const MAX_POSITIONS: i32 = 1 << 30;
 
-/// What Python's mlx-lm puts before the paths of a text model that is part of a multimodal one.
-pub(crate) const WRAPPER_PREFIX: &str = "language_model.";
-
-/// Whether mlx-lm uses [`WRAPPER_PREFIX`] for this `config.json`. For Qwen3.5 it always does.
-pub(crate) fn is_wrapped(file: &Object) -> bool {
-    let model_type = file.get("model_type").and_then(Value::as_str).unwrap_or_default();
-    file.get("text_config").is_some_and(Value::is_object) || model_type.starts_with("qwen3_5")
-}
-
 /// A model's checked settings.
 ///
 /// ```
@@ -45,7 +36,7 @@ pub struct Config {
     pub(crate) model_type: String,
     /// Whether the caller's own code builds the model.
     pub(crate) is_custom: bool,
-    /// Whether mlx-lm's paths for this model start with [`WRAPPER_PREFIX`].
+    /// Whether the file is that of a multimodal model, of which this is the text part.
     pub(crate) is_wrapped: bool,
     /// The text model's part of the file, over its family's defaults.
     pub(crate) settings: Object,
@@ -83,7 +74,7 @@ impl Config {
         let mut config = Self {
             model_type: model_type.to_owned(),
             is_custom: false,
-            is_wrapped: is_wrapped(file),
+            is_wrapped: file.get("text_config").is_some_and(Value::is_object),
             vocab_size: required(&["vocab_size"], MAX_WIDTH)?,
             hidden_size: required(&["hidden_size", "n_embd", "d_model"], MAX_WIDTH)?,
             layer_count: required(&["num_hidden_layers", "n_layer", "n_layers"], MAX_LAYERS)?,

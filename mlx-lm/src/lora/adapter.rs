@@ -6,11 +6,10 @@ use std::path::Path;
 
 use mlx_rs::io::Checkpoint;
 use mlx_rs::nn::lora;
-use mlx_rs::{Result, Tree, atomic};
+use mlx_rs::{Result, Tree, atomic, tree};
 use serde_json::json;
 
 use super::TrainOptions;
-use crate::config::WRAPPER_PREFIX;
 use crate::error::{ensure, in_file};
 use crate::fields::{Fields, missing};
 use crate::files;
@@ -18,11 +17,18 @@ use crate::model::Model;
 
 const WEIGHTS: &str = "adapters.safetensors";
 const SETTINGS: &str = "adapter_config.json";
+/// What Python's mlx-lm puts before the paths of a text model that is part of a multimodal one.
+const PREFIX: &str = "language_model.";
 
-/// A model under [`WRAPPER_PREFIX`].
+/// A model under [`PREFIX`].
 #[derive(Tree)]
 struct Wrapper {
     language_model: Model,
+}
+
+/// Some families' own paths have the prefix already.
+fn lacks_prefix(model: &Model) -> bool {
+    !tree::flatten(model).iter().any(|(path, _)| path.starts_with(PREFIX))
 }
 
 /// Adds the adapters in `folder` to `model`, and returns how many layers they adapt.
@@ -34,7 +40,8 @@ pub fn load(model: &mut Model, folder: impl AsRef<Path>) -> Result<usize> {
     let scale = scale(Fields(&files::read_object(&settings)?)).map_err(in_file(&settings))?;
     let options = lora::LoadOptions::new().scale(scale);
     let file = Checkpoint::open(&weights, ())?;
-    let count = if file.tensors().iter().any(|tensor| tensor.name().starts_with(WRAPPER_PREFIX)) {
+    let has_prefix = file.tensors().iter().any(|tensor| tensor.name().starts_with(PREFIX));
+    let count = if has_prefix && lacks_prefix(model) {
         let mut wrapper = Wrapper { language_model: model.clone() };
         lora::load(&weights, &mut wrapper, options).inspect(|_| *model = wrapper.language_model)?
     } else {
@@ -57,7 +64,7 @@ fn scale(settings: Fields) -> Result<f64> {
 /// Each file is replaced atomically.
 pub(super) fn save(model: &Model, options: &TrainOptions, folder: &Path) -> Result<()> {
     fs::create_dir_all(folder).map_err(in_file(folder))?;
-    if model.config.is_wrapped {
+    if model.config.is_wrapped && lacks_prefix(model) {
         lora::save(folder.join(WEIGHTS), &Wrapper { language_model: model.clone() })?;
     } else {
         lora::save(folder.join(WEIGHTS), model)?;
@@ -69,18 +76,4 @@ pub(super) fn save(model: &Model, options: &TrainOptions, folder: &Path) -> Resu
     });
     let text = format!("{settings:#}\n");
     atomic::replace(&folder.join(SETTINGS), |file| Ok(file.write_all(text.as_bytes())?))
-}
-
-#[cfg(test)]
-mod tests {
-    use crate::config::is_wrapped;
-    use crate::files::parse_object;
-
-    #[test]
-    fn qwen3_5_has_the_prefix_even_without_a_vision_tower() {
-        for (name, expected) in [("qwen3_5", true), ("qwen3_5_moe", true), ("qwen3_moe", false)] {
-            let file = parse_object(&format!(r#"{{"model_type": "{name}"}}"#)).unwrap();
-            assert_eq!(is_wrapped(&file), expected, "{name}");
-        }
-    }
 }

@@ -146,5 +146,8 @@ fn an_adapter_is_saved_under_the_names_that_mlx_lm_has_for_the_folder() -> Resul
     };
     assert_eq!(saved("gemma3-vision")?, names(&path("training/wrapped-adapter"))?);
     assert_eq!(saved("llama3")?, names(&path("../released/adapter"))?);
+    for name in ["families/qwen3_5", "families/qwen3_5-published"] {
+        assert!(saved(name)?.iter().all(|name| name.starts_with("language_model.model.layers.")));
+    }
     Ok(())
 }

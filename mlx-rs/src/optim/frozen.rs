@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::io::text::{Few, printable};
 use crate::io::{Checkpoint, SaveOptions, Value, Weights};
-use crate::{Array, Tree, tree};
+use crate::ops::support::runs_on_cpu;
+use crate::{Array, Dtype, Tree, backend, memory, tree};
 
 const METADATA_KEY: &str = "mlx-rs.frozen";
 
@@ -21,9 +22,25 @@ struct Fingerprint {
 
 impl Fingerprint {
     fn of(array: &Array) -> Result<Self> {
-        let crc32 = array.with_bytes(|bytes| Ok(crc32fast::hash(bytes)))?;
+        let crc32 = if backend::has_cuda() && !runs_on_cpu() {
+            // Reading a buffer moves it to managed memory, where kernels are slower. So a copy is
+            // read, and is not left in the cache to be used again.
+            let crc32 = checksum(&copy_of(array)?)?;
+            memory::clear_cache().map(|()| crc32)?
+        } else {
+            checksum(array)?
+        };
         Ok(Self { dtype: array.dtype().to_string(), shape: array.shape().to_vec(), crc32 })
     }
+}
+
+fn checksum(array: &Array) -> Result<u32> {
+    array.with_bytes(|bytes| Ok(crc32fast::hash(bytes)))
+}
+
+/// The same bytes in a new buffer. Arithmetic on floats might change a NaN or a subnormal.
+fn copy_of(array: &Array) -> Result<Array> {
+    array.expand_dims(-1)?.view(Dtype::Uint8)? * 1
 }
 
 pub(super) struct LeftOut(BTreeMap<String, Fingerprint>);
@@ -87,4 +104,21 @@ fn frozen_weights(state: &dyn Tree) -> Weights {
         }
     });
     weights
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_copy_has_the_same_checksum_in_another_buffer() -> Result<()> {
+        let floats = Array::from_slice(&[f32::NAN, -0.0, 1e-40, 2.0, 3.0, 4.0], [2, 3])?;
+        for array in [floats.t()?, floats.get((0, 1))?, floats.greater(1)?, floats] {
+            let copy = copy_of(&array)?;
+            assert_eq!(checksum(&copy)?, checksum(&array)?);
+            let address = |array: &Array| array.with_bytes(|bytes| Ok(bytes.as_ptr().addr()));
+            assert_ne!(address(&copy)?, address(&array)?);
+        }
+        Ok(())
+    }
 }
