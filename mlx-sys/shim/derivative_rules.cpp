@@ -210,6 +210,22 @@ gathered_vjp(const mx::array& node, const mx::array& cotangent, const Positions&
   return vjp(product, moving, {cotangent}).second;
 }
 
+// MLX has no rule for this, though its gradient of a sorted, gathered product is made of it. Each
+// segment contributes to the positions of the shared axis that it spans.
+mx::array segmented_vjp(const mx::array& node, const mx::array& cotangent, int input) {
+  auto s = node.primitive().stream();
+  auto &a = node.inputs()[0], &b = node.inputs()[1];
+  auto bounds = mx::split(mx::reshape(node.inputs()[2], {-1, 2, 1}, s), 2, 1, s);
+  auto positions = mx::arange(a.shape(1), mx::uint32, s);
+  auto spans = mx::logical_and(
+      mx::less_equal(bounds[0], positions, s), mx::less(positions, bounds[1], s), s);
+  auto stack = mx::reshape(cotangent, {-1, a.shape(0), b.shape(1)}, s);
+  auto each = input == 0 ? mx::matmul(stack, mx::transpose(b, s), s)
+                         : mx::matmul(mx::swapaxes(stack, 1, 2, s), a, s);
+  auto sum = mx::sum(mx::where(spans, each, mx::array(0, each.dtype()), s), 0, false, s);
+  return input == 0 ? sum : mx::transpose(sum, s);
+}
+
 template <typename Rule>
 Arrays for_each(const Positions& varied, Rule rule) {
   Arrays results;
@@ -257,6 +273,8 @@ Arrays shim::vjp_rule(const mx::array& node, const Arrays& cotangents, const Pos
     if (auto results = gathered_vjp(node, cotangent, varied)) {
       return *results;
     }
+  } else if (name == "SegmentedMM") {
+    return for_each(varied, [&](int input) { return segmented_vjp(node, cotangent, input); });
   } else if (name == "QuantizedMatmul" && node.ndim() == 1) {
     // MLX's rule for the scales needs a matrix.
     auto inputs = node.inputs();

@@ -136,11 +136,27 @@ fn assert_linear_gradient(function: impl Fn(&Array) -> Result<Array>, x: &Array)
     Ok(())
 }
 
+fn wave(shape: &[i32]) -> Result<Array> {
+    ops::arange(0, shape.iter().product::<i32>(), 1, Dtype::Float32)?.sin()?.reshape(shape)
+}
+
+#[test]
+fn segmented_products_have_gradients_and_so_sorted_ones_have_second_derivatives() -> Result<()> {
+    // Segments that overlap, are empty, and leave a position out.
+    let segments = Array::from_slice(&[0, 2, 1, 4, 3, 3, 4, 2], [2, 2, 2])?;
+    let (a, b) = (wave(&[2, 5])?, wave(&[5, 3])?);
+    assert_linear_gradient(|a| ops::segmented_mm(a, &b, &segments), &a)?;
+    assert_linear_gradient(|b| ops::segmented_mm(&a, b, &segments), &b)?;
+
+    let (picks, experts) = (Array::from_slice(&[0, 0, 2], 3)?, wave(&[3, 2, 3])?);
+    let options = GatherMmOptions::new().sorted_indices(true).rhs_indices(&picks);
+    let by_experts =
+        |x: &Array| grad(|experts| ops::gather_mm(x, experts, options.clone())?.sum(..), &experts);
+    assert_linear_gradient(by_experts, &wave(&[3, 2, 2])?)
+}
+
 #[test]
 fn gathered_products_have_gradients_for_any_sorted_indices_and_layout() -> Result<()> {
-    let wave = |shape: &[i32]| {
-        ops::arange(0, shape.iter().product::<i32>(), 1, Dtype::Float32)?.sin()?.reshape(shape)
-    };
     let (picks, sorted) =
         (Array::from_slice(&[0, 0, 2], 3)?, GatherMmOptions::new().sorted_indices(true));
     let cases = [
