@@ -85,10 +85,9 @@ fn bad_input_to_generate_is_explained() {
 #[test]
 fn text_from_a_file_cannot_command_the_terminal() -> anyhow::Result<()> {
     let folder = tempfile::tempdir()?;
-    fs::write(
-        folder.path().join("config.json"),
-        r#"{"model_type": "llama", "alibi": "\u009b2J"}"#,
-    )?;
+    let config = fs::read_to_string(data("qwen3").join("config.json"))?;
+    let config = config.replacen('{', r#"{"alibi": "\u009b2J","#, 1);
+    fs::write(folder.path().join("config.json"), config)?;
     fs::copy(data("qwen3").join("tokenizer.json"), folder.path().join("tokenizer.json"))?;
     let run = mlx(&[&"generate", &folder.path(), &"--prompt=a", &"--json"]);
     assert!(!run.stdout.contains('\u{9b}') && !run.stderr.contains('\u{9b}'));

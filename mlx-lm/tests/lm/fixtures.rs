@@ -19,7 +19,7 @@ pub fn path(name: &str) -> PathBuf {
     crate::support::data("lm").join(name)
 }
 
-/// Two dense models, and one for each family in the folder `families`.
+/// Two dense models, and each in the folder `families` that has a reference of its own.
 pub fn families() -> Vec<String> {
     let names = fs::read_dir(path("families")).unwrap().map(|entry| entry.unwrap().file_name());
     let newer = names.filter_map(|name| {

@@ -55,7 +55,7 @@ fn every_family_computes_the_same_once_fused() -> Result<()> {
             (model(&name), tempfile::tempdir()?, tempfile::tempdir()?);
         let options = TrainOptions::new().steps(1).learning_rate(1e-3).output(adapter.path());
         lora::train(&mut tuned, &data, options)?.next().unwrap()?;
-        fuse(path(&name), &adapter, &folder, false)?;
+        fuse(path(&name), &adapter, &folder, true)?;
         assert_close!(logits(&load(&folder)?)?, logits(&tuned)?, tight());
     }
     Ok(())

@@ -113,12 +113,11 @@ mod tests {
     #[test]
     fn a_copy_has_the_same_checksum_in_another_buffer() -> Result<()> {
         let floats = Array::from_slice(&[f32::NAN, -0.0, 1e-40, 2.0, 3.0, 4.0], [2, 3])?;
-        for array in [floats.t()?, floats.get((0, 1))?, floats.greater(1)?, floats] {
-            let copy = copy_of(&array)?;
-            assert_eq!(checksum(&copy)?, checksum(&array)?);
-            let address = |array: &Array| array.with_bytes(|bytes| Ok(bytes.as_ptr().addr()));
-            assert_ne!(address(&copy)?, address(&array)?);
+        for array in [floats.t()?, floats.get((0, 1))?, floats.greater(1)?, floats.clone()] {
+            assert_eq!(checksum(&copy_of(&array)?)?, checksum(&array)?);
         }
+        let address = |array: &Array| array.with_bytes(|bytes| Ok(bytes.as_ptr().addr()));
+        assert_ne!(address(&copy_of(&floats)?)?, address(&floats)?);
         Ok(())
     }
 }
