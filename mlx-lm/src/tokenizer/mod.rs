@@ -18,6 +18,7 @@ pub use self::template::TemplateOptions;
 use self::template::Templates;
 use crate::error::{error, in_file};
 use crate::files::Object;
+use crate::reply::ReplyFormat;
 use crate::source::{Source, Storage};
 
 /// A model's tokenizer and chat template.
@@ -66,6 +67,12 @@ impl Tokenizer {
     /// Whether the model has a chat template. One that only continues text has none.
     pub fn has_chat_template(&self) -> bool {
         self.templates.default.is_some()
+    }
+
+    /// How the model marks its reasoning and its tool calls, going by its chat template.
+    pub fn reply_format(&self) -> ReplyFormat {
+        let Templates { default, tool_use } = &self.templates;
+        ReplyFormat::of_template(&default.iter().chain(tool_use).cloned().collect::<String>())
     }
 
     /// The text of `tokens`, leaving out special tokens and ids that have no text.

@@ -23,6 +23,7 @@ mod messages;
 mod published;
 mod quantize;
 mod released;
+mod replies;
 mod sampling;
 mod templates;
 mod text;
