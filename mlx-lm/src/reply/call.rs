@@ -71,16 +71,6 @@ pub(super) fn read_json(text: &str) -> Option<Vec<ToolCall>> {
     }
 }
 
-/// Reads JSON, or a constant that a template has printed in Python's spelling.
-pub(super) fn read_value(text: &str) -> Option<Value> {
-    match text.trim() {
-        "True" => Some(true.into()),
-        "False" => Some(false.into()),
-        "None" => Some(Value::Null),
-        json => serde_json::from_str(json).ok(),
-    }
-}
-
 /// The description of the tool with this name. Templates take it with or without OpenAI's wrapper.
 pub(super) fn find_tool<'a>(tools: &'a [Value], name: &str) -> Option<&'a Value> {
     tools.iter().map(|tool| tool.get("function").unwrap_or(tool)).find(|tool| tool["name"] == name)

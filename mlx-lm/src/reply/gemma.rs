@@ -2,7 +2,8 @@
 
 use serde_json::Value;
 
-use super::call::{self, ToolCall};
+use super::call::ToolCall;
+use super::literal;
 
 pub(super) const CHANNEL: &str = "<|channel>";
 pub(super) const THOUGHT: &str = "<|channel>thought";
@@ -17,6 +18,7 @@ const PUNCTUATION: [char; 6] = ['{', '}', '[', ']', ',', ':'];
 pub(super) fn read(body: &str) -> Option<ToolCall> {
     let body = body.strip_suffix(CALL_END)?.trim().strip_prefix("call:")?;
     let (name, arguments) = body.split_at(body.find('{')?);
+    // Some templates write arguments that were given as a string just as they are, in JSON.
     let json = to_json(arguments);
     ToolCall::new(name, serde_json::from_str(json.as_deref().unwrap_or(arguments)).ok()?, None)
 }
@@ -29,8 +31,8 @@ fn to_json(arguments: &str) -> Option<String> {
             json += &Value::from(part).to_string();
             continue;
         }
-        // A string in JSON's own quotes may hold punctuation, and must not be taken apart.
-        if part.contains('"') {
+        // A string in ordinary quotes may hold punctuation, and must not be taken apart.
+        if part.split(PUNCTUATION).any(|word| word.trim_start().starts_with(['"', '\''])) {
             return None;
         }
         for item in part.split_inclusive(PUNCTUATION) {
@@ -38,7 +40,7 @@ fn to_json(arguments: &str) -> Option<String> {
             match (word.trim(), &item[word.len()..]) {
                 ("", mark) => json += mark,
                 (key, ":") => json += &format!("{}:", Value::from(key)),
-                (scalar, mark) => json += &format!("{}{mark}", call::read_value(scalar)?),
+                (scalar, mark) => json += &format!("{}{mark}", literal::read(scalar)?),
             }
         }
     }

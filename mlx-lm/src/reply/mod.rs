@@ -5,6 +5,7 @@ mod draft;
 mod gemma;
 mod harmony;
 mod lexer;
+mod literal;
 mod mistral;
 mod parser;
 mod qwen;
@@ -63,6 +64,16 @@ impl ReplyFormat {
             Self::Llama3
         } else {
             Self::Plain
+        }
+    }
+
+    /// The token with which the model stops to wait for a tool, if it has one for that.
+    pub(crate) fn call_end(self) -> Option<&'static str> {
+        match self {
+            Self::Llama3 => Some("<|eom_id|>"),
+            Self::Gemma4 => Some("<|tool_response>"),
+            Self::GptOss => Some("<|call|>"),
+            Self::Plain | Self::Qwen | Self::Mistral => None,
         }
     }
 

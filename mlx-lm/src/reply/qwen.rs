@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use super::call::{self, ToolCall};
+use super::literal;
 use crate::files::Object;
 
 pub(super) const THINK: &str = "<think>";
@@ -56,7 +57,7 @@ fn typed(text: &str, types: &[&str]) -> Value {
             || types.contains(&type_of(value))
             || (types.contains(&"integer") && (value.is_i64() || value.is_u64()))
     };
-    call::read_value(text).filter(|value| !value.is_string() && fits(value)).unwrap_or(text.into())
+    literal::read(text).filter(|value| !value.is_string() && fits(value)).unwrap_or(text.into())
 }
 
 /// The types that the parameter `key` may have.

@@ -41,12 +41,16 @@ pub(super) fn read(folder: &Path) -> Result<Tokenizer> {
     let unlisted: Vec<_> = unlisted.collect();
     guarded(ErrorKind::InvalidFile, || inner.add_tokens(unlisted))?;
 
+    // Some copies of a model do not list this token as an end, and would invent the tool's result.
+    let templates = templates(folder, &settings)?;
+    let call_end = templates.reply_format().call_end().and_then(|text| inner.token_to_id(text));
+
     let texts = named.iter().filter_map(|(key, token)| Some((key.clone(), content(token)?.into())));
     Ok(Tokenizer {
         inner,
-        templates: templates(folder, &settings)?,
+        templates,
         special_tokens: texts.collect(),
-        turn_ends: Vec::new(),
+        turn_ends: call_end.into_iter().collect(),
     })
 }
 

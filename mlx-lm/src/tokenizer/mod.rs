@@ -71,8 +71,7 @@ impl Tokenizer {
 
     /// How the model marks its reasoning and its tool calls, going by its chat template.
     pub fn reply_format(&self) -> ReplyFormat {
-        let Templates { default, tool_use } = &self.templates;
-        ReplyFormat::of_template(&default.iter().chain(tool_use).cloned().collect::<String>())
+        self.templates.reply_format()
     }
 
     /// The text of `tokens`, leaving out special tokens and ids that have no text.

@@ -1,8 +1,14 @@
 //! Replies split into reasoning, text and calls. Each is written here from its format's rules.
 
+use std::fs;
+
 use mlx_lm::ReplyFormat::{self, Gemma4, GptOss, Llama3, Mistral, Plain, Qwen};
-use mlx_lm::{Piece, ReplyParser};
+use mlx_lm::{FinishReason, GenerateOptions, Piece, ReplyParser, Source, Tokenizer};
+use mlx_rs::Result;
 use serde_json::{Value, json};
+
+use crate::fixtures::Copy;
+use crate::text::reciter;
 
 /// A [`Piece`] that a test can make.
 #[derive(Clone, Debug, PartialEq)]
@@ -232,6 +238,12 @@ fn the_schema_types_qwens_parameters() {
         ("metric", "True", json!(true)),
         ("metric", "false", json!(false)),
         ("hours", "[6, {\"m\": 1.5}]", json!([6, {"m": 1.5}])),
+        (
+            "hours",
+            r#"[{'a': None}, "it's True", '\'"\n\xa0']"#,
+            json!([{"a": null}, "it's True", "'\"\n\u{a0}"]),
+        ),
+        ("hours", "['\\Uffffffff']", json!("['\\Uffffffff']")),
         ("note", "None", json!(null)),
         ("note", "7", json!("7")),
         ("pier", "7", json!(7)),
@@ -348,4 +360,27 @@ fn deep_nesting_is_text() {
             check(format, &reply, &[text(&reply)]);
         }
     }
+}
+
+#[test]
+fn waiting_for_a_tool_ends_generation_although_no_file_says_so() -> Result<()> {
+    for (format, template, end, reason) in [
+        (Llama3, "<|start_header_id|>ipython", "<|eom_id|>", FinishReason::EndOfText),
+        (Gemma4, "<|tool_call>", "<|tool_response>", FinishReason::EndOfText),
+        (GptOss, "<|channel|>final<|message|>", "<|call|>", FinishReason::EndOfText),
+        (Qwen, "<tool_call>", "<|call|>", FinishReason::MaxTokens),
+    ] {
+        let folder = Copy::of("llama3")
+            .edit_json("tokenizer.json", |file| file["added_tokens"][3]["content"] = end.into());
+        fs::write(folder.file("chat_template.jinja"), template)?;
+        let tokenizer = Tokenizer::load(&Source::open(&folder)?)?;
+        assert_eq!(tokenizer.reply_format(), format);
+
+        let script = ["Q", "a", end, "b", "c"].map(|token| tokenizer.token_id(token).unwrap());
+        let (model, options) = (reciter(&script)?, GenerateOptions::new().max_tokens(3));
+        let mut text = model.generate(&script[..1], options)?.text(&tokenizer);
+        text.by_ref().collect::<Result<String>>()?;
+        assert_eq!(text.summary().finish_reason(), Some(reason), "{format:?}");
+    }
+    Ok(())
 }

@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 use super::Message;
 use crate::error::{ensure, error};
 use crate::files::Object;
+use crate::reply::ReplyFormat;
 
 /// Options of [`Tokenizer::render_chat`](crate::Tokenizer::render_chat).
 #[derive(Clone, Debug, Default)]
@@ -60,6 +61,11 @@ pub(super) struct Templates {
 }
 
 impl Templates {
+    pub fn reply_format(&self) -> ReplyFormat {
+        let both: String = self.default.iter().chain(&self.tool_use).map(String::as_str).collect();
+        ReplyFormat::of_template(&both)
+    }
+
     pub fn render(
         &self,
         messages: &[Message],
