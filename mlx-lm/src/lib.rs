@@ -1,7 +1,7 @@
 //! Language models on [`mlx_rs`]: the built-in [`Architecture`]s, or any [`Decoder`] of your own.
 //!
 //! A [`Source`] finds a model's files, a [`Model`] and a [`Tokenizer`] load them, and
-//! [`Model::generate`] or a [`Chat`] streams the result.
+//! [`Model::generate`] or a [`Chat`] streams the result. A [`Scheduler`] serves many requests at once.
 //!
 //! ```no_run
 //! use mlx_lm::{Chat, GenerateOptions, Model, Source, Tokenizer};
@@ -42,6 +42,7 @@ mod models;
 mod quantize;
 mod reply;
 mod save;
+mod scheduler;
 mod source;
 mod tokenizer;
 
@@ -56,5 +57,8 @@ pub use model::Model;
 pub use models::Architecture;
 pub use quantize::{Quantized, quantize};
 pub use reply::{Piece, ReplyFormat, ReplyParser, ToolCall};
+pub use scheduler::{
+    Constraint, Request, RequestId, Scheduler, SchedulerOptions, SchedulerStats, Token, Update,
+};
 pub use source::{Download, Source, fetch_file};
 pub use tokenizer::{Message, Role, TemplateOptions, Tokenizer};

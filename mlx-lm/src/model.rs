@@ -8,7 +8,7 @@ use mlx_rs::compare::tapped;
 use mlx_rs::prelude::*;
 use mlx_rs::tree::{self, Visitor, VisitorMut};
 
-use crate::cache::{Cache, Memory};
+use crate::cache::{BatchCache, Cache, Memory};
 use crate::config::Config;
 use crate::decoder::{Decoder, Pass, Purpose};
 use crate::error::{ensure, error};
@@ -163,7 +163,8 @@ impl Model {
         Ok(())
     }
 
-    fn is_long(&self, length: i32) -> bool {
+    /// Whether a text of this length is past the threshold at which its encoding changes.
+    pub(crate) fn is_long(&self, length: i32) -> bool {
         self.length_threshold.is_some_and(|threshold| length > threshold)
     }
 
@@ -174,18 +175,31 @@ impl Model {
         purpose: Purpose,
     ) -> Result<Array> {
         let is_wide = cache.as_ref().is_some_and(|cache| cache.is_wide);
-        let x = self.decoder.embed(tokens)?.astype(if is_wide {
-            Dtype::Float32
-        } else {
-            self.dtype
-        })?;
-        let mut pass = Pass::new(tokens, &self.memory, cache.as_deref_mut(), purpose)?;
-        let hidden = self.decoder.layers(tapped("model.embed_tokens", x), &mut pass)?;
-        pass.finish()?;
+        let pass = Pass::new(tokens, &self.memory, cache.as_deref_mut(), purpose)?;
+        let hidden = self.run_blocks(pass, is_wide)?;
         if let Some(cache) = cache {
             cache.len += tokens.dim(1)?;
         }
         Ok(hidden)
+    }
+
+    /// The output of the last block for the rows of `batch`, whose texts will have `lengths`. The
+    /// caller then tells the batch how many of the tokens to keep.
+    pub(crate) fn step(
+        &self,
+        tokens: &Array,
+        lengths: Vec<i32>,
+        batch: &mut BatchCache,
+    ) -> Result<Array> {
+        let is_wide = batch.is_wide;
+        self.run_blocks(Pass::in_batch(tokens, &self.memory, batch, lengths)?, is_wide)
+    }
+
+    fn run_blocks(&self, mut pass: Pass<'_>, is_wide: bool) -> Result<Array> {
+        let dtype = if is_wide { Dtype::Float32 } else { self.dtype };
+        let x = self.decoder.embed(pass.tokens())?.astype(dtype)?;
+        let hidden = self.decoder.layers(tapped("model.embed_tokens", x), &mut pass)?;
+        pass.finish().map(|()| hidden)
     }
 
     /// Leaves in `cache` the longest start of `prompt` that it can go on from.

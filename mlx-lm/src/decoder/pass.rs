@@ -11,7 +11,7 @@ use mlx_rs::transforms::checkpoint;
 
 use super::mask::Visibility;
 use super::pace::Pace;
-use crate::cache::{Cache, Memory, Slot};
+use crate::cache::{BatchCache, BatchPass, Cache, Memory, Slot};
 use crate::error::{ensure, error};
 
 /// What a pass is for, which decides how it spends memory.
@@ -34,10 +34,12 @@ pub struct Pass<'a> {
     memory: Arc<[Memory]>,
     /// How many positions come before these tokens, padding included.
     offset: i32,
-    /// The length of the padded rows that decides how a long text is encoded.
-    final_len: i32,
+    /// The length of each row's text, which decides how a long one is encoded.
+    lengths: Vec<i32>,
     padding: Vec<i32>,
     slots: Option<&'a mut [Slot]>,
+    /// It replaces `offset`, `padding`, `slots` and `masks` when each row has a position of its own.
+    batch: Option<BatchPass<'a>>,
     /// The mask for each window that has been used.
     masks: Vec<(Option<i32>, Visibility)>,
     /// The keys and values that later blocks share, by the block that made them.
@@ -65,13 +67,16 @@ impl<'a> Pass<'a> {
             slots = Some(&mut cache.slots[..]);
         }
         let pace = if purpose == Purpose::Generation { Pace::of(tokens) } else { Pace::default() };
+        let [rows, count] = tokens.dims()?;
+        let length = |row| final_len.max(offset + count) - padding.get(row).unwrap_or(&0);
         Ok(Self {
             tokens: tokens.clone(),
             memory: Arc::clone(memory),
             offset,
-            final_len: final_len.max(offset + tokens.dim(1)?),
+            lengths: (0..rows as usize).map(length).collect(),
             padding,
             slots,
+            batch: None,
             masks: Vec::new(),
             shared: BTreeMap::new(),
             block: 0,
@@ -80,6 +85,17 @@ impl<'a> Pass<'a> {
             purpose,
             pace,
         })
+    }
+
+    /// A pass of the rows of `batch`, whose texts will have `lengths`.
+    pub(crate) fn in_batch(
+        tokens: &Array,
+        memory: &Arc<[Memory]>,
+        batch: &'a mut BatchCache,
+        lengths: Vec<i32>,
+    ) -> Result<Self> {
+        let batch = Some(batch.start_pass(tokens.dim(1)?)?);
+        Ok(Self { batch, lengths, ..Self::new(tokens, memory, None, Purpose::Generation)? })
     }
 
     /// Fails unless the decoder ran all of its blocks.
@@ -152,19 +168,24 @@ impl<'a> Pass<'a> {
     /// if all rows agree.
     pub fn positions(&self) -> Result<Array> {
         let places = self.places()?;
+        if let Some(batch) = &self.batch {
+            return places + batch.offsets.expand_dims(1);
+        }
         if self.padding.is_empty() { Ok(places) } else { (places - self.padding(2))?.maximum(0) }
     }
 
     /// The length of each row's text, with these tokens.
-    pub(crate) fn lengths(&self) -> Vec<i32> {
-        let rows = self.tokens.shape()[0] as usize;
-        (0..rows).map(|row| self.final_len - self.padding.get(row).unwrap_or(&0)).collect()
+    pub(crate) fn lengths(&self) -> &[i32] {
+        &self.lengths
     }
 
     /// Applies `rope` to queries or keys, `[rows, heads, count, features]`.
     pub fn rotate(&self, rope: &Rope, x: &Array) -> Result<Array> {
-        // Padding shifts a row's positions, which changes nothing: only their differences matter.
-        rope.apply(x, self.offset)
+        match &self.batch {
+            Some(batch) => rope.apply(x, &batch.offsets),
+            // Padding shifts a row's positions, which changes nothing: only their differences matter.
+            None => rope.apply(x, self.offset),
+        }
     }
 
     /// Adds `keys` and `values` to this block's memory, and attends to all that each query may see.
@@ -180,7 +201,7 @@ impl<'a> Pass<'a> {
         options: impl Into<AttentionOptions<'b>>,
     ) -> Result<Array> {
         let visible = self.remember(keys, values)?;
-        self.attend_to(self.block, queries, &visible, scale, options.into())
+        self.attend_to(self.block, queries, visible, attention(scale, options.into()))
     }
 
     /// [`attend`](Self::attend) with keys that are also the values, and so are cached only once.
@@ -191,16 +212,23 @@ impl<'a> Pass<'a> {
         scale: f32,
     ) -> Result<Array> {
         let no_values = keys.get((.., .., .., ..0))?;
-        let (keys, _) = self.remember(keys, no_values)?;
-        self.attend_to(self.block, queries, &(keys.clone(), keys), scale, AttentionOptions::new())
+        let visible = self.remember(keys, no_values)?;
+        self.attend_to(self.block, queries, visible, |queries, [keys, _], mask| {
+            nn::attention(queries, keys, keys, scale, AttentionOptions::new().mask(mask))
+        })
     }
 
-    /// Adds keys and values to this block's memory, and returns all that its queries may see.
+    /// Adds keys and values to this block's memory, and returns all that its queries may see. A
+    /// batch keeps that to itself, so then it returns only the new ones.
     fn remember(&mut self, keys: Array, values: Array) -> Result<(Array, Array)> {
         self.use_memory("attend", |kind| matches!(kind, Memory::Attention | Memory::Window(_)))?;
         let (index, count) = (self.block, self.count());
         let fits = keys.ndim() == 4 && keys.shape()[2] == count;
         ensure!(fits, InvalidArgument, "the keys {:?} lack {count} positions", keys.shape());
+        let window = self.window_of(index);
+        if let Some(batch) = &mut self.batch {
+            batch.append(index, window, [keys.clone(), values.clone()])?;
+        }
         let visible = match self.slots.as_deref_mut().map(|slots| &mut slots[index]) {
             Some(Slot::Attention(slot)) => {
                 slot.settle().and_then(|()| slot.store.append(keys, values))?
@@ -225,19 +253,20 @@ impl<'a> Pass<'a> {
         let visible = self.shared.get(&source).cloned().ok_or_else(|| {
             error!(InvalidArgument, "block {source} has no keys for block {} to share", self.block)
         })?;
-        self.attend_to(source, queries, &visible, scale, options.into())
+        self.attend_to(source, queries, visible, attention(scale, options.into()))
     }
 
     fn attend_to(
         &mut self,
         source: usize,
         queries: &Array,
-        (keys, values): &(Array, Array),
-        scale: f32,
-        options: AttentionOptions<'_>,
+        visible: (Array, Array),
+        attend: impl Fn(&Array, &[Array; 2], Mask<'_>) -> Result<Array>,
     ) -> Result<Array> {
-        let window =
-            if let Memory::Window(window) = self.memory[source] { Some(window) } else { None };
+        let window = self.window_of(source);
+        if let Some(batch) = &mut self.batch {
+            return batch.attend(source, window, queries, attend);
+        }
         let known = self.masks.iter().position(|(other, _)| *other == window);
         if known.is_none() {
             let padding = (!self.padding.is_empty()).then(|| self.padding(4)).transpose()?;
@@ -245,7 +274,11 @@ impl<'a> Pass<'a> {
             self.masks.push((window, visibility));
         }
         let (_, visibility) = &self.masks[known.unwrap_or(self.masks.len() - 1)];
-        nn::attention(queries, keys, values, scale, options.mask(visibility.as_mask()))
+        attend(queries, &visible.into(), visibility.as_mask())
+    }
+
+    fn window_of(&self, block: usize) -> Option<i32> {
+        if let Memory::Window(window) = self.memory[block] { Some(window) } else { None }
     }
 
     /// Runs a recurrence. A block with [`Memory::Recurrent`] calls this once.
@@ -267,6 +300,9 @@ impl<'a> Pass<'a> {
     }
 
     fn state(&mut self) -> Option<&mut Vec<Array>> {
+        if let Some(batch) = &mut self.batch {
+            return Some(batch.state(self.block));
+        }
         match &mut self.slots.as_deref_mut()?[self.block] {
             Slot::Recurrent(state) => Some(state),
             _ => None,
@@ -310,6 +346,15 @@ impl<'a> Pass<'a> {
         let mut shape = vec![1; ndim];
         shape[0] = self.padding.len();
         Array::from_slice(&self.padding, shape)
+    }
+}
+
+fn attention(
+    scale: f32,
+    options: AttentionOptions<'_>,
+) -> impl Fn(&Array, &[Array; 2], Mask<'_>) -> Result<Array> {
+    move |queries, [keys, values], mask| {
+        nn::attention(queries, keys, values, scale, options.clone().mask(mask))
     }
 }
 

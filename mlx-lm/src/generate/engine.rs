@@ -17,7 +17,7 @@ use crate::model::Model;
 
 /// A chat template may change the last few tokens of a prompt when it renders the next turn. So a
 /// recurrent model's snapshot is taken this many tokens before the end.
-const SNAPSHOT_MARGIN: usize = 8;
+pub(crate) const SNAPSHOT_MARGIN: usize = 8;
 
 /// One token for each row, while it is being computed.
 struct Choice {
@@ -79,12 +79,7 @@ impl<'a> Engine<'a> {
             let checked = model.check_length(prompt.len()).and_then(|()| model.check_ids(prompt));
             checked.map_err(|error| error.context(name()))?;
         }
-        // The last token is produced but never read, so it needs no place in the context.
-        let room = model.config.context_length() + 1 - longest(&prompts);
-        let limit = match options.max_tokens {
-            most if most <= room => (most, FinishReason::MaxTokens),
-            _ => (room, FinishReason::ContextFull),
-        };
+        let limit = options.limit(longest(&prompts), model.config.context_length());
         let finish_reason = (limit.0 == 0).then_some(limit.1);
         let summary = |prompt: &Vec<u32>| Summary {
             prompt_tokens: prompt.len(),

@@ -10,8 +10,10 @@ use std::iter::FusedIterator;
 
 use mlx_rs::Result;
 
+pub(crate) use self::engine::SNAPSHOT_MARGIN;
 use self::engine::{CacheSlot, Engine};
 pub use self::options::GenerateOptions;
+pub(crate) use self::sampler::{COLDEST, filter, lower};
 pub use self::summary::{FinishReason, Summary};
 pub use self::text::{BatchText, Text};
 use crate::cache::Cache;

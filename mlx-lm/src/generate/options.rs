@@ -2,6 +2,7 @@
 
 use mlx_rs::Result;
 
+use super::FinishReason;
 use crate::error::ensure;
 
 /// Options of [`Model::generate`](crate::Model::generate).
@@ -11,17 +12,17 @@ use crate::error::ensure;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct GenerateOptions {
-    pub(super) max_tokens: usize,
+    pub(crate) max_tokens: usize,
     temperature: Option<f64>,
-    pub(super) top_k: Option<usize>,
-    pub(super) top_p: Option<f64>,
-    pub(super) min_p: Option<f64>,
-    pub(super) repetition_penalty: f64,
-    pub(super) seed: Option<u64>,
-    pub(super) stops: Vec<String>,
-    pub(super) show_special_tokens: bool,
-    pub(super) ignore_eos: bool,
-    pub(super) prefill_chunk: usize,
+    pub(crate) top_k: Option<usize>,
+    pub(crate) top_p: Option<f64>,
+    pub(crate) min_p: Option<f64>,
+    pub(crate) repetition_penalty: f64,
+    pub(crate) seed: Option<u64>,
+    pub(crate) stops: Vec<String>,
+    pub(crate) show_special_tokens: bool,
+    pub(crate) ignore_eos: bool,
+    pub(crate) prefill_chunk: usize,
 }
 
 impl GenerateOptions {
@@ -135,7 +136,20 @@ impl GenerateOptions {
         Ok(())
     }
 
-    pub(super) fn effective_temperature(&self) -> f64 {
+    /// The most tokens that may follow a prompt, and why no more may.
+    pub(crate) fn limit(
+        &self,
+        prompt_tokens: usize,
+        context_length: usize,
+    ) -> (usize, FinishReason) {
+        // The last token is produced but never read, so it needs no place in the context.
+        match context_length + 1 - prompt_tokens {
+            room if room < self.max_tokens => (room, FinishReason::ContextFull),
+            _ => (self.max_tokens, FinishReason::MaxTokens),
+        }
+    }
+
+    pub(crate) fn effective_temperature(&self) -> f64 {
         let has_filter = self.top_k.is_some() || self.top_p.is_some() || self.min_p.is_some();
         self.temperature.unwrap_or(if has_filter { 1.0 } else { 0.0 })
     }

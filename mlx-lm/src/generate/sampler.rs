@@ -5,7 +5,7 @@ use mlx_rs::prelude::*;
 use super::GenerateOptions;
 
 /// Below this temperature, sampling cannot be told from taking the likeliest token.
-const COLDEST: f64 = 1e-6;
+pub(crate) const COLDEST: f64 = 1e-6;
 
 #[derive(Clone)]
 pub(super) struct Sampler {
@@ -29,8 +29,8 @@ impl Sampler {
     /// The `[rows, 1]` tokens for `[rows, vocabulary]` logits.
     pub fn choose(&mut self, logits: Array, options: &GenerateOptions) -> Result<Array> {
         let Some(seen) = self.seen.take() else { return self.draw(logits, options) };
-        let (logits, penalty) = (logits.astype(Dtype::Float32)?, options.repetition_penalty);
-        let lowered = ops::select(&logits.less(0.0)?, &logits * penalty, &logits / penalty);
+        let logits = logits.astype(Dtype::Float32)?;
+        let lowered = lower(&logits, &Array::scalar(options.repetition_penalty as f32)?);
         let tokens = self.draw(ops::select(&seen, lowered, logits)?, options)?;
         let every_token = ops::arange(0, seen.dim(1)?, 1, tokens.dtype())?;
         self.seen = Some((seen | every_token.equal(&tokens))?);
@@ -55,8 +55,13 @@ impl Sampler {
     }
 }
 
+/// Applies a repetition penalty.
+pub(crate) fn lower(logits: &Array, penalty: &Array) -> Result<Array> {
+    ops::select(&logits.less(0.0)?, logits * penalty, logits / penalty)
+}
+
 /// Each filter is a floor on the logits, so tokens that tie are kept or dropped together.
-fn filter(mut logits: Array, options: &GenerateOptions) -> Result<Array> {
+pub(crate) fn filter(mut logits: Array, options: &GenerateOptions) -> Result<Array> {
     let above = |logits: Array, floor: Result<Array>| {
         ops::select(&logits.less(floor)?, f64::NEG_INFINITY, logits)
     };

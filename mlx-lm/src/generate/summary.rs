@@ -22,14 +22,14 @@ pub enum FinishReason {
 /// What has been done for one prompt.
 #[derive(Clone, Debug, Default)]
 pub struct Summary {
-    pub(super) prompt_tokens: usize,
-    pub(super) cached_tokens: usize,
-    pub(super) generated_tokens: usize,
-    pub(super) fused_steps: usize,
-    pub(super) is_widened: bool,
-    pub(super) finish_reason: Option<FinishReason>,
-    pub(super) time_to_first_token: Option<Duration>,
-    pub(super) elapsed: Duration,
+    pub(crate) prompt_tokens: usize,
+    pub(crate) cached_tokens: usize,
+    pub(crate) generated_tokens: usize,
+    pub(crate) fused_steps: usize,
+    pub(crate) is_widened: bool,
+    pub(crate) finish_reason: Option<FinishReason>,
+    pub(crate) time_to_first_token: Option<Duration>,
+    pub(crate) elapsed: Duration,
 }
 
 impl Summary {

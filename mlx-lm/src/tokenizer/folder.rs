@@ -51,6 +51,7 @@ pub(super) fn read(folder: &Path) -> Result<Tokenizer> {
         templates,
         special_tokens: texts.collect(),
         turn_ends: call_end.into_iter().collect(),
+        vocabulary: Default::default(),
     })
 }
 

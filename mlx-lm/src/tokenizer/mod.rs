@@ -5,6 +5,7 @@ mod gguf;
 mod message;
 mod stream;
 mod template;
+mod vocabulary;
 
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -16,6 +17,7 @@ pub use self::message::{Message, Role};
 pub(crate) use self::stream::TextStream;
 pub use self::template::TemplateOptions;
 use self::template::Templates;
+use self::vocabulary::Vocabulary;
 use crate::error::{error, in_file};
 use crate::files::Object;
 use crate::reply::ReplyFormat;
@@ -29,6 +31,7 @@ pub struct Tokenizer {
     special_tokens: Object,
     /// The tokens that end a turn, besides `eos_token`.
     turn_ends: Vec<u32>,
+    vocabulary: Vocabulary,
 }
 
 impl Tokenizer {
@@ -100,7 +103,7 @@ impl Tokenizer {
         self.inner.id_to_token(token).filter(|text| added.is_special_token(text))
     }
 
-    fn encode_text(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
+    pub(crate) fn encode_text(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
         let encode = || self.inner.encode_fast(text, add_special_tokens);
         Ok(guarded(ErrorKind::InvalidArgument, encode)?.get_ids().to_vec())
     }

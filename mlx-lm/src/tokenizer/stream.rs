@@ -17,6 +17,8 @@ pub(crate) struct TextStream<'a> {
     decoded: usize,
     stops: Vec<String>,
     shows_special_tokens: bool,
+    /// The special tokens that are shown in any case.
+    markers: &'static [&'static str],
     held: Vec<Unit>,
     plain_text: String,
     stopped: bool,
@@ -44,10 +46,16 @@ impl<'a> TextStream<'a> {
             tokens,
             stops: stops.to_vec(),
             shows_special_tokens,
+            markers: &[],
             held: Vec::new(),
             plain_text: String::new(),
             stopped: false,
         }
+    }
+
+    /// Shows these special tokens, even if it leaves the others out.
+    pub fn showing(self, markers: &'static [&'static str]) -> Self {
+        Self { markers, ..self }
     }
 
     /// Whether a stop string has come.
@@ -64,7 +72,7 @@ impl<'a> TextStream<'a> {
         let special = self.tokenizer.special_text(token);
         match &special {
             None => self.tokens.push(token),
-            Some(text) if self.shows_special_tokens || self.is_in_a_stop(text) => {}
+            Some(text) if self.shows(text) || self.is_in_a_stop(text) => {}
             Some(_) => return Ok(String::new()),
         }
         let text = self.undecoded_text()?;
@@ -86,6 +94,10 @@ impl<'a> TextStream<'a> {
         let whole = text.trim_end_matches(char::REPLACEMENT_CHARACTER);
         self.held.extend(whole.chars().map(Unit::Character));
         Ok(self.release() + &self.take(self.held.len()))
+    }
+
+    fn shows(&self, special: &str) -> bool {
+        self.shows_special_tokens || self.markers.contains(&special)
     }
 
     fn is_in_a_stop(&self, text: &str) -> bool {
@@ -119,13 +131,13 @@ impl<'a> TextStream<'a> {
 
     fn take(&mut self, count: usize) -> String {
         let mut text = String::new();
-        for unit in self.held.drain(..count) {
+        for unit in self.held.drain(..count).collect::<Vec<_>>() {
             match unit {
                 Unit::Character(character) => {
                     text.push(character);
                     self.plain_text.push(character);
                 }
-                Unit::Special(token) if self.shows_special_tokens => text += &token,
+                Unit::Special(token) if self.shows(&token) => text += &token,
                 Unit::Special(_) => {}
             }
         }

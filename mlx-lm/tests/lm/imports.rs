@@ -5,7 +5,7 @@ use std::path::Path;
 
 /// Each may use only those before it.
 const ORDER: &str = "error files fields device source reply tokenizer config cache decoder layers \
-                     models model load memory fused generate chat evaluate save quantize lora";
+                     models model load memory fused generate scheduler chat evaluate save quantize lora";
 
 /// The text of a module's files, without comments and unit tests.
 fn code(path: &Path) -> String {

@@ -55,6 +55,16 @@ impl KvCache {
         self.len == 0
     }
 
+    /// The window that it was made with.
+    pub fn window(&self) -> Option<i32> {
+        self.window
+    }
+
+    /// Forgets every position, and frees the buffers.
+    pub fn clear(&mut self) {
+        *self = Self { window: self.window, ..Self::default() };
+    }
+
     /// Whether it could go on after [`truncate`](Self::truncate) to `len`. It cannot if it has
     /// dropped positions that the window would then show.
     pub fn can_truncate(&self, len: i32) -> bool {
@@ -73,18 +83,24 @@ impl KvCache {
         Some((keys, values, self.start))
     }
 
+    /// Replaces what it holds with `keys` and `values`, whose first position is `start`. They must
+    /// include all that the next position sees. After an error the cache is unchanged.
+    pub fn set_buffers(&mut self, keys: Array, values: Array, start: i32) -> Result<()> {
+        check_pair(&keys, &values)?;
+        let len = start.checked_add(keys.dim(2)?).ok_or_else(|| invalid!("KvCache: it is full"))?;
+        ensure!(
+            start >= 0 && start <= self.first_visible(len),
+            "KvCache: positions {start}..{len} are not all that position {len} attends to"
+        );
+        (self.buffers, self.start, self.len) = (Some((keys, values)), start, len);
+        Ok(())
+    }
+
     /// Adds `[batch, heads, positions, features]` keys and values. It returns all of each so far
     /// or, with a window, those from the earliest that the first new position sees. After an error
     /// the cache is unchanged.
     pub fn append(&mut self, keys: Array, values: Array) -> Result<(Array, Array)> {
-        let are_paired =
-            keys.ndim() == 4 && values.ndim() == 4 && keys.shape()[..3] == values.shape()[..3];
-        ensure!(
-            are_paired,
-            "KvCache: {} and {} are not both [batch, heads, positions, features]",
-            keys.summary(),
-            values.summary()
-        );
+        check_pair(&keys, &values)?;
         ensure!(
             self.can_truncate(self.len),
             "KvCache: it was truncated to {} positions, but has dropped those before {}",
@@ -139,4 +155,14 @@ impl KvCache {
         parts.extend([new.clone(), ops::zeros([batch, heads, spare, features], new.dtype())?]);
         ops::concatenate(parts, 2)
     }
+}
+
+fn check_pair(keys: &Array, values: &Array) -> Result<()> {
+    ensure!(
+        keys.ndim() == 4 && values.ndim() == 4 && keys.shape()[..3] == values.shape()[..3],
+        "KvCache: {} and {} are not both [batch, heads, positions, features]",
+        keys.summary(),
+        values.summary()
+    );
+    Ok(())
 }

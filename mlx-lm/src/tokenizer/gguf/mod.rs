@@ -67,6 +67,7 @@ pub(super) fn read(metadata: &Metadata) -> Result<Tokenizer> {
             tool_use: template("tokenizer.chat_template.tool_use"),
         },
         turn_ends,
+        vocabulary: Default::default(),
         special_tokens: special_tokens.collect(),
     })
 }

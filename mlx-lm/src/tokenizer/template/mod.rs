@@ -44,6 +44,10 @@ impl TemplateOptions {
         self.variables.insert(name.into(), value.into());
         self
     }
+
+    pub(crate) fn tool_list(&self) -> &Value {
+        self.variables.get("tools").unwrap_or(&Value::Null)
+    }
 }
 
 impl From<()> for TemplateOptions {

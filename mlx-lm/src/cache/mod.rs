@@ -1,11 +1,15 @@
 //! What a model remembers of the positions that it has read.
 
+mod batch;
+mod pool;
+
 use std::fmt;
 use std::sync::Arc;
 
 use mlx_rs::nn::KvCache;
 use mlx_rs::prelude::*;
 
+pub(crate) use self::batch::{BatchCache, BatchPass};
 use crate::config::Config;
 use crate::error::ensure;
 
@@ -132,6 +136,28 @@ impl Cache {
     pub(crate) fn shared_with(&self, prompt: &[u32]) -> usize {
         let start = &prompt[..prompt.len().saturating_sub(1)];
         self.tokens.iter().zip(start).take_while(|(held, new)| held == new).count().min(self.len())
+    }
+
+    /// Whether it can go back to exactly `length` positions, without a snapshot.
+    pub(crate) fn can_roll_back(&self, length: i32) -> bool {
+        self.slots.iter().all(|slot| match slot {
+            Slot::None => true,
+            Slot::Attention(slot) => slot.store.can_truncate(length),
+            Slot::Recurrent(_) => length == self.len,
+        })
+    }
+
+    /// Narrows the buffers to their positions. Writing to a buffer that a clone shares copies it,
+    /// and after a long way back, most of that copy would be wasted.
+    pub(crate) fn drop_spare_room(&mut self) -> Result<()> {
+        for slot in &mut self.slots {
+            let Slot::Attention(AttentionSlot { store, .. }) = slot else { continue };
+            if let Some((keys, values, start)) = store.buffers() {
+                let used = || (.., .., ..store.len() - start);
+                store.set_buffers(keys.get(used())?, values.get(used())?, start)?;
+            }
+        }
+        Ok(())
     }
 
     /// Goes back to `length` positions or, if it cannot, to as many fewer as it must.

@@ -1,0 +1,142 @@
+//! Starts waiting requests, and reads their prompts a chunk at a time.
+
+use std::collections::BTreeSet;
+
+use mlx_rs::prelude::*;
+
+use super::sampler::sample;
+use super::{RequestId, Scheduler};
+use crate::cache::{Cache, Memory};
+use crate::decoder::Purpose;
+use crate::generate::SNAPSHOT_MARGIN;
+
+/// This many prompts take turns, so that a long one does not hold up the short ones behind it.
+const MAX_READERS: usize = 4;
+/// Fewer shared tokens are quicker to read twice than to keep.
+const MIN_SHARED: usize = 16;
+
+/// A request whose text is being read into a cache of its own.
+pub(super) struct Reader {
+    pub id: RequestId,
+    pub cache: Cache,
+    /// The lengths at which a copy of the cache is kept, for other requests to go on from.
+    checkpoints: BTreeSet<usize>,
+}
+
+impl Scheduler<'_> {
+    /// Reads up to one chunk of tokens, from one prompt or several.
+    pub(super) fn prefill(&mut self) {
+        let mut left = self.chunk;
+        loop {
+            self.admit();
+            let Some(Reader { id, cache, checkpoints }) = self.readers.front() else { return };
+            let stop = checkpoints.first().copied().unwrap_or(self.sequences[id].text.len());
+            let (id, count) = (*id, self.chunk.min(stop - cache.len()));
+            if count > left {
+                return;
+            }
+            left -= count;
+            if let Err(error) = self.read(count) {
+                self.end(id, Err(error));
+            }
+        }
+    }
+
+    /// Starts waiting requests in order, for as long as they fit.
+    fn admit(&mut self) {
+        let first: Vec<_> = self.waiting.iter().copied().take(self.options.max_rows).collect();
+        for id in first {
+            let running = self.running().count();
+            if self.readers.len() == MAX_READERS || running == self.options.max_rows {
+                return;
+            }
+            if self.waits_for_a_reader(id) {
+                continue;
+            }
+            let needed = self.committed().saturating_add(self.need_to_start(id));
+            if running > 0 && needed > self.budget.bytes {
+                return;
+            }
+            self.waiting.remove(&id);
+            match self.start(id) {
+                Ok(reader) => self.readers.push_back(reader),
+                Err(error) => self.end(id, Err(error)),
+            }
+        }
+    }
+
+    /// Whether another request has yet to read a start that this one shares. If so, that one will
+    /// keep a copy of its cache there.
+    fn waits_for_a_reader(&mut self, id: RequestId) -> bool {
+        let text = &self.sequences[&id].text;
+        self.readers.iter_mut().any(|reader| {
+            let other = &self.sequences[&reader.id].text;
+            let common = text.iter().zip(other).take_while(|(a, b)| a == b).count();
+            let shared = common.min(text.len().min(other.len()).saturating_sub(SNAPSHOT_MARGIN));
+            if shared >= reader.cache.len() + MIN_SHARED {
+                reader.checkpoints.insert(shared);
+            }
+            reader.checkpoints.contains(&shared)
+        })
+    }
+
+    fn start(&mut self, id: RequestId) -> Result<Reader> {
+        let sequence = self.sequences.get_mut(&id).expect("it was waiting");
+        let (text, summary) = (&sequence.text, &mut sequence.summary);
+        let (mut cache, longest) = self.prefixes.find(self.model, text, summary.is_widened)?;
+        cache.final_len = text.len() as i32;
+        if summary.generated_tokens == 0 {
+            summary.cached_tokens = cache.len();
+        }
+        // A window or a recurrent state cannot go back, so it is kept where later prompts are likely
+        // to part from this one: where an earlier one did, and just before its end.
+        let cannot_go_back = self.model.memory.iter().any(|kind| match *kind {
+            Memory::Window(window) => (window as usize) < text.len() + sequence.room(),
+            kind => kind == Memory::Recurrent,
+        });
+        let last = text.len().saturating_sub(SNAPSHOT_MARGIN);
+        let is_worth_keeping = |&at: &usize| cannot_go_back && at >= cache.len() + MIN_SHARED;
+        let checkpoints = [longest.min(last), last].into_iter().filter(is_worth_keeping).collect();
+        Ok(Reader { id, cache, checkpoints })
+    }
+
+    /// Lets the first reader read `count` tokens. If that is the rest, it chooses the next token.
+    fn read(&mut self, count: usize) -> Result<()> {
+        let mut reader = self.readers.pop_front().expect("there is a reader");
+        let (id, cache, model) = (reader.id, &mut reader.cache, self.model);
+        let sequence = self.sequences.get_mut(&id).expect("it is running");
+        let tokens = &sequence.text[cache.len()..][..count];
+        cache.tokens.extend(tokens);
+        let tokens = Array::from_slice(tokens, [1, count])?;
+        if cache.tokens.len() < sequence.text.len() {
+            // Only the cache is needed, so the last block's output is never computed.
+            model.hidden(&tokens, Some(cache), Purpose::Generation)?;
+            eval(&cache.arrays())?;
+            if reader.checkpoints.remove(&cache.len()) {
+                self.prefixes.insert(model, cache.clone());
+            }
+            self.readers.push_back(reader);
+            return Ok(());
+        }
+        let logits = model.next_logits(&tokens, cache)?;
+        let allowed = sequence.masks(&mut Vec::new(), model.config.vocab_size(), &self.ends)?.pop();
+        let Some(token) = sample(&logits, &[sequence.draw(&[], allowed)])?.remove(0) else {
+            // The activations may have overflowed `f16`, and would then fit `f32`.
+            if std::mem::replace(&mut sequence.summary.is_widened, true)
+                || model.dtype() != Dtype::Float16
+            {
+                return Err(model.not_finite());
+            }
+            self.waiting.insert(id);
+            return Ok(());
+        };
+        eval(&cache.arrays())?;
+        if self.push(id, token)? {
+            self.join(id, cache);
+        } else {
+            self.end(id, Ok(()));
+        }
+        self.prefixes.insert(model, reader.cache);
+        Ok(())
+    }
+}
