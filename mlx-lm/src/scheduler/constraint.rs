@@ -14,6 +14,9 @@ use crate::tokenizer::Tokenizer;
 
 /// Without a bound, a model can write white space between two JSON tokens for ever.
 const JSON_SPACE: &str = r"[\x20\x0A\x09]{1,20}";
+/// llguidance bounds its own work, except within one step of an expression such as `a?a?a?`, whose
+/// time and memory grow with the square of its length.
+const MAX_PATTERN_BYTES: usize = 4096;
 /// The compiler recurses through a schema's references. This is enough for any within the limit.
 const COMPILER_STACK_BYTES: usize = 256 << 20;
 
@@ -28,21 +31,22 @@ pub struct Constraint {
 }
 
 impl Constraint {
-    /// The largest schema, list of tools or regular expression, as compact text.
+    /// The largest schema or list of tools, as compact JSON. A regular expression, alone or in a
+    /// schema, may have 4,096 bytes.
     pub const MAX_BYTES: usize = 64 << 10;
 
     /// JSON that `schema` accepts, with an object's properties in the schema's order.
     ///
     /// A keyword that cannot be enforced is an error, as is a `$ref` to another document.
     pub fn json_schema(tokenizer: &Tokenizer, schema: &Value) -> Result<Self> {
-        check_size("the schema", schema.to_string().len())?;
+        check_size("the schema", schema.to_string().len(), Self::MAX_BYTES)?;
         let grammar = TopLevelGrammar::from_json_schema(with_settings(schema)?);
         Self::compile(tokenizer, grammar).map_err(|error| error.context("the schema"))
     }
 
     /// Text that `pattern` matches from start to end. The syntax is that of the `regex` crate.
     pub fn regex(tokenizer: &Tokenizer, pattern: &str) -> Result<Self> {
-        check_size("the regular expression", pattern.len())?;
+        check_size("the regular expression", pattern.len(), MAX_PATTERN_BYTES)?;
         let compiled = Self::compile(tokenizer, TopLevelGrammar::from_regex(pattern));
         compiled.map_err(|error| error.context("the regular expression"))
     }
@@ -54,7 +58,8 @@ impl Constraint {
     /// inner object.
     pub fn tool_call(tokenizer: &Tokenizer, tools: &[Value]) -> Result<Self> {
         ensure!(!tools.is_empty(), InvalidArgument, "there are no tools to call");
-        check_size("the tools", tools.iter().map(|tool| tool.to_string().len()).sum())?;
+        let bytes = tools.iter().map(|tool| tool.to_string().len()).sum();
+        check_size("the tools", bytes, Self::MAX_BYTES)?;
         let (mut calls, mut rules) = (Vec::new(), String::new());
         for (index, tool) in tools.iter().enumerate() {
             let function = tool.get("function").unwrap_or(tool);
@@ -153,12 +158,27 @@ fn vocabulary_of(tokenizer: &Tokenizer) -> Result<usize> {
 fn with_settings(schema: &Value) -> Result<Value> {
     let mut schema = if *schema == true { json!({}) } else { schema.clone() };
     ensure!(schema.is_object(), InvalidArgument, "a schema must be an object");
+    check_size("a pattern in the schema", longest_pattern(&schema), MAX_PATTERN_BYTES)?;
     schema["x-guidance"] = json!({ "whitespace_pattern": JSON_SPACE });
     Ok(schema)
 }
 
-fn check_size(what: &str, bytes: usize) -> Result<()> {
-    let most = Constraint::MAX_BYTES;
+fn longest_pattern(schema: &Value) -> usize {
+    let of_field = |(key, value): (&String, &Value)| match (key.as_str(), value) {
+        ("pattern", Value::String(pattern)) => pattern.len(),
+        ("patternProperties", Value::Object(patterns)) => {
+            patterns.keys().map(String::len).fold(longest_pattern(value), usize::max)
+        }
+        _ => longest_pattern(value),
+    };
+    match schema {
+        Value::Object(fields) => fields.iter().map(of_field).fold(0, usize::max),
+        Value::Array(items) => items.iter().map(longest_pattern).fold(0, usize::max),
+        _ => 0,
+    }
+}
+
+fn check_size(what: &str, bytes: usize, most: usize) -> Result<()> {
     ensure!(bytes <= most, InvalidArgument, "{what}: {bytes} bytes are over the limit of {most}");
     Ok(())
 }

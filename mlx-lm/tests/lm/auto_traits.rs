@@ -17,6 +17,7 @@ assert_traits! { [Send + Sync + Unpin + RefUnwindSafe]
 }
 
 assert_traits! { [Send + Sync + Unpin]
+    Constraint, Request, Scheduler, SchedulerOptions, Update,
     lora::Training,
 }
 

@@ -25,6 +25,7 @@ mod quantize;
 mod released;
 mod replies;
 mod sampling;
+mod scheduler;
 mod templates;
 mod text;
 mod tokenizers;

@@ -13,7 +13,7 @@ use crate::fixtures::{
 use crate::support::assert_error;
 
 /// A copy of a model that computes the same in `f32`, but whose feed-forward layers overflow `f16`.
-fn overflowing(name: &str) -> Copy {
+pub fn overflowing(name: &str) -> Copy {
     Copy::of(name).edit_weights(|weights| {
         for (layer, factor) in [("up_proj", 32768.0), ("down_proj", 1.0 / 32768.0)] {
             let weight = weights.get_mut(&format!("model.layers.1.mlp.{layer}.weight")).unwrap();
@@ -22,7 +22,7 @@ fn overflowing(name: &str) -> Copy {
     })
 }
 
-fn in_f16(folder: &Copy) -> Result<Model> {
+pub fn in_f16(folder: &Copy) -> Result<Model> {
     Model::load(&Source::open(folder)?, LoadOptions::new().dtype(Dtype::Float16))
 }
 

@@ -1,16 +1,16 @@
 //! Sampling, against the distributions that transformers' processors give.
 
 use mlx_lm::GenerateOptions;
-use mlx_rs::prelude::*;
 
 use crate::fixtures::{exactly, generate, ids, json, model, prompt, reference_tokens};
 use crate::support::assert_error;
 
-#[test]
-fn draws_follow_the_filtered_distribution() -> Result<()> {
-    const DRAWS: usize = 3000;
-    let (model, recorded) = (model("llama3"), json("sampling.json"));
-    let prompts = vec![ids(&recorded["prompt"]); 100];
+/// `draw` returns `draws` first tokens of the model `llama3`, for a prompt and options.
+pub fn assert_follows_the_recorded_distributions(
+    draws: usize,
+    mut draw: impl FnMut(&[u32], &GenerateOptions, usize) -> Vec<u32>,
+) {
+    let recorded = json("sampling.json");
     for case in recorded["cases"].as_array().unwrap() {
         let number = |key: &str| case[key].as_f64().into_iter();
         let mut options = number("temperature").fold(exactly(1), GenerateOptions::temperature);
@@ -20,12 +20,11 @@ fn draws_follow_the_filtered_distribution() -> Result<()> {
         options = number("repetition_penalty").fold(options, GenerateOptions::repetition_penalty);
 
         let mut counts = [0.0; 384];
-        for seed in 0..DRAWS / prompts.len() {
-            let step = model.generate_batch(&prompts, options.clone().seed(seed as u64))?.next();
-            step.unwrap()?.into_iter().for_each(|token| counts[token.unwrap() as usize] += 1.0);
+        for token in draw(&ids(&recorded["prompt"]), &options, draws) {
+            counts[token as usize] += 1.0;
         }
         for (token, count) in counts.into_iter().enumerate() {
-            let mean = case["chances"][token].as_f64().unwrap() * DRAWS as f64;
+            let mean = case["chances"][token].as_f64().unwrap() * draws as f64;
             let allowed = if mean == 0.0 { 0.0 } else { 3.0 + 4.5 * mean.sqrt() };
             assert!(
                 (count - mean).abs() <= allowed,
@@ -33,7 +32,18 @@ fn draws_follow_the_filtered_distribution() -> Result<()> {
             );
         }
     }
-    Ok(())
+}
+
+#[test]
+fn draws_follow_the_filtered_distribution() {
+    let model = model("llama3");
+    assert_follows_the_recorded_distributions(3000, |prompt, options, count| {
+        let step = |seed| {
+            let batch = model.generate_batch(&[prompt; 100], options.clone().seed(seed));
+            batch.unwrap().next().unwrap().unwrap()
+        };
+        (0..count as u64 / 100).flat_map(step).flatten().collect()
+    });
 }
 
 #[test]

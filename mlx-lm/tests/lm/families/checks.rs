@@ -1,13 +1,14 @@
 //! Each check takes the name of a folder in tests/data/lm/families.
 
 use mlx_lm::lora::{self, Dataset, TrainOptions};
-use mlx_lm::{LoadOptions, Model, Source, quantize, verify};
+use mlx_lm::{LoadOptions, Model, SchedulerOptions, Source, quantize, verify};
 use mlx_rs::compare::CompareOptions;
 use mlx_rs::ops::Quantization;
 use mlx_rs::prelude::*;
 use mlx_rs::{assert_close, tree};
 
 use crate::fixtures::{self, exactly, generate, path, tight, tokenizer};
+use crate::scheduler::{Harness, greedy};
 
 const PREFIXES: [usize; 3] = [1, 9, 66];
 
@@ -67,6 +68,21 @@ pub fn a_padded_batch_matches_each_row_alone(name: &str) -> Result<()> {
         let steps = batch.collect::<Result<Vec<_>>>()?;
         let row = |row: usize| steps.iter().filter_map(|step| step[row]).collect::<Vec<_>>();
         assert_eq!([0, 1, 2].map(row)[..], continuations(name), "in chunks of {chunk}");
+    }
+    Ok(())
+}
+
+pub fn scheduled_requests_match_pytorch(name: &str) -> Result<()> {
+    let (model, prompt) = (model(name), prompt(name));
+    for chunk in [7, 1024] {
+        let mut harness = Harness::new(&model, SchedulerOptions::new().prefill_chunk(chunk));
+        // The second time, each goes on from what the first left.
+        for order in [[0, 2, 1], [2, 1, 0]] {
+            let replies = harness.run_all(order.map(|row| greedy(&prompt[..PREFIXES[row]], 12)));
+            for (row, reply) in order.into_iter().zip(replies) {
+                assert_eq!(reply.ids(), continuations(name)[row], "in chunks of {chunk}");
+            }
+        }
     }
     Ok(())
 }

@@ -32,6 +32,7 @@ macro_rules! family_tests {
         $crate::families::family_tests!(@each $name:
             a_cache_changes_nothing,
             a_padded_batch_matches_each_row_alone,
+            scheduled_requests_match_pytorch,
             a_cache_rolls_back_to_a_shared_prefix,
             half_precision_is_kept_and_is_close,
             a_quantized_folder_is_close,
