@@ -31,6 +31,7 @@ pages! {
     numerics = "docs/numerics.md",
     performance = "docs/performance.md",
     python_names = "docs/python-names.md",
+    scheduler = "docs/scheduler.md",
     threads = "docs/threads.md",
     training = "docs/training.md",
     transforms = "docs/transforms.md",
