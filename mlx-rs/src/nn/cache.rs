@@ -85,6 +85,19 @@ impl KvCache {
 
     /// Replaces what it holds with `keys` and `values`, whose first position is `start`. They must
     /// include all that the next position sees. After an error the cache is unchanged.
+    ///
+    /// ```
+    /// use mlx_rs::nn::KvCache;
+    /// use mlx_rs::prelude::*;
+    ///
+    /// let at = |positions: &[f32]| Array::from_slice(positions, [1, 1, positions.len(), 1]);
+    /// let mut cache = KvCache::with_window(3)?;
+    /// assert!(cache.set_buffers(at(&[9.0])?, at(&[9.0])?, 9).is_err());
+    /// cache.set_buffers(at(&[8.0, 9.0])?, at(&[8.0, 9.0])?, 8)?;
+    /// let (keys, _values) = cache.append(at(&[10.0])?, at(&[10.0])?)?;
+    /// assert_eq!((cache.len(), keys.to_vec::<f32>()?), (11, vec![8.0, 9.0, 10.0]));
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn set_buffers(&mut self, keys: Array, values: Array, start: i32) -> Result<()> {
         check_pair(&keys, &values)?;
         let len = start.checked_add(keys.dim(2)?).ok_or_else(|| invalid!("KvCache: it is full"))?;
