@@ -30,6 +30,18 @@ pub fn delete_drafts_on_signal() -> std::io::Result<()> {
     Ok(())
 }
 
+/// From now on a first signal calls `finish`, and a second one ends the process.
+pub fn on_first_signal(finish: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+    let mut signals = Signals::new([SIGINT, SIGTERM])?;
+    thread::Builder::new().spawn(move || {
+        let mut signals = signals.forever();
+        signals.next();
+        finish();
+        signals.for_each(die);
+    })?;
+    Ok(())
+}
+
 /// Holds back a first signal until `work` returns, which it should do soon after [`is_pending`].
 /// A second one ends the process at once.
 pub fn deferring(work: impl FnOnce() -> anyhow::Result<()>) -> anyhow::Result<()> {

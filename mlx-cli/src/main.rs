@@ -45,6 +45,8 @@ enum Command {
     Generate(commands::generate::Args),
     /// Talk with a model, one line at a time
     Chat(commands::chat::Args),
+    /// Answer HTTP requests with a model, in the way of OpenAI's API
+    Serve(commands::serve::Args),
     /// Check a model against a PyTorch reference, layer by layer
     Verify(commands::verify::Args),
     /// Write a quantized copy of a model
@@ -73,6 +75,7 @@ impl Command {
             Self::Compare(args) => commands::compare::run(args),
             Self::Generate(args) => commands::generate::run(args, output),
             Self::Chat(args) => commands::chat::run(args, output),
+            Self::Serve(args) => commands::serve::run(args),
             Self::Verify(args) => commands::verify::run(args),
             Self::Quantize(args) => commands::quantize::run(args),
             Self::Perplexity(args) => commands::perplexity::run(args),

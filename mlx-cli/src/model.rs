@@ -79,6 +79,11 @@ pub struct TunedModelArgs {
 }
 
 impl TunedModelArgs {
+    /// The model, as it was typed.
+    pub fn name(&self) -> String {
+        self.base.model.to_string_lossy().into()
+    }
+
     pub fn open(&self) -> Result<Source> {
         self.base.open()
     }
@@ -89,6 +94,11 @@ impl TunedModelArgs {
             lora::load(&mut model, folder)?;
         }
         Ok(model)
+    }
+
+    /// Loads another model with the same flags, but without the adapter.
+    pub fn load_untuned(&self, source: &Source) -> Result<Model> {
+        self.base.load(source)
     }
 }
 

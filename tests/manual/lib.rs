@@ -32,6 +32,7 @@ pages! {
     performance = "docs/performance.md",
     python_names = "docs/python-names.md",
     scheduler = "docs/scheduler.md",
+    serving = "docs/serving.md",
     threads = "docs/threads.md",
     training = "docs/training.md",
     transforms = "docs/transforms.md",

@@ -11,4 +11,5 @@ pub mod inspect;
 pub mod lora;
 pub mod perplexity;
 pub mod quantize;
+pub mod serve;
 pub mod verify;

@@ -14,4 +14,5 @@ mod lora;
 mod released;
 mod released_flags;
 mod run;
+mod serve;
 mod smollm;

@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use crate::language::data;
 use crate::run::mlx;
 
-const SMOLLM: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+pub const SMOLLM: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
 /// The reference's name is given without its extension.
 fn verify(model: &Path, status: i32) -> Value {
