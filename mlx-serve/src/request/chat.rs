@@ -16,7 +16,8 @@ const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh",
 
 pub fn read(context: &Context, mut fields: Fields, place: Place) -> Result<Plan> {
     let is_long = fields.body_bytes() > context.long_text_bytes();
-    let messages = messages::read(&mut fields)?;
+    let reply_format = context.tokenizer.reply_format();
+    let messages = messages::read(&mut fields, reply_format)?;
     let mut sampling = Sampling::read(context, &mut fields)?;
     let limit = token_limit(&mut fields)?;
     sampling.max_tokens = limit.map_or(usize::MAX, |(_, count)| count);
@@ -26,7 +27,7 @@ pub fn read(context: &Context, mut fields: Fields, place: Place) -> Result<Plan>
         let advice = "set tool_choice to \"none\" or \"required\"";
         require!(!tools.are_optional(), grammar.param(), "it would rule out tool calls; {advice}");
     }
-    let template = template(context, &mut fields)?.tools(tools.for_template());
+    let template = template(context, &mut fields)?.tools(tools.for_template(reply_format));
     let is_parallel = fields.take("parallel_tool_calls")?.unwrap_or(true);
     let format = Format {
         endpoint: Endpoint::Chat { max_calls: if is_parallel { usize::MAX } else { 1 } },

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use mlx_lm::{Constraint, Tokenizer};
+use mlx_lm::{Constraint, ReplyFormat, Tokenizer};
 use serde_json::{Map, Value};
 
 use super::fields::Fields;
@@ -71,8 +71,14 @@ impl Tools {
         !self.offered.is_empty() && self.required.is_empty()
     }
 
-    pub fn for_template(&self) -> Value {
-        if self.offered.is_empty() { Value::Null } else { self.offered.clone().into() }
+    pub fn for_template(&self, format: ReplyFormat) -> Value {
+        let mut tools = self.offered.clone();
+        // A description is optional, but the template of gpt-oss fails without one.
+        for tool in tools.iter_mut().filter(|_| format == ReplyFormat::GptOss) {
+            let description = &mut tool["function"]["description"];
+            *description = description.as_str().unwrap_or_default().into();
+        }
+        if tools.is_empty() { Value::Null } else { tools.into() }
     }
 
     /// What forces a call, if one is required.

@@ -159,14 +159,39 @@ fn a_repeated_prompt_is_cached_and_a_full_context_ends_a_reply() {
     assert_eq!(first["choices"][1]["finish_reason"], "length");
 }
 
+/// What the template is given, if the server sets its variable `dump`.
+fn given(server: &Served, body: Value) -> Value {
+    let error = server.post(CHAT, &body).error(400);
+    let (_, rest) = error["message"].as_str().unwrap().split_once("<<").unwrap();
+    serde_json::from_str(rest.rsplit_once(">>").unwrap().0).unwrap()
+}
+
+#[test]
+fn gpt_oss_gets_one_call_a_turn_with_its_result() -> Result<()> {
+    let model = tiny_model();
+    let path = model.path().join("chat_template.jinja");
+    std::fs::write(&path, std::fs::read_to_string(&path)? + "<|channel|>final<|message|>")?;
+    let server = Served::folder(model, "--template-var=dump=true");
+    let call =
+        |id| json!({ "id": id, "type": "function", "function": { "name": "f", "arguments": {} } });
+    let turn =
+        |content, calls| json!({ "role": "assistant", "content": content, "tool_calls": calls });
+    let result = |id| json!({ "role": "tool", "content": id, "tool_call_id": id });
+    let both = with(turn("Wait", vec![call("a"), call("b")]), json!({ "reasoning_content": "Hm" }));
+    let tool = |function| json!([{ "type": "function", "function": function }]);
+    let body = json!({ "messages": [both, result("b"), result("a")], "tools": tool(json!({ "name": "f" })) });
+    let messages =
+        [turn("Hm\nWait", vec![call("a")]), result("a"), turn("", vec![call("b")]), result("b")];
+    assert_eq!(
+        given(&server, body),
+        json!([messages, tool(json!({ "name": "f", "description": "" }))])
+    );
+    Ok(())
+}
+
 #[test]
 fn the_template_gets_what_transformers_would_give_it() {
     let server = Served::tiny("--template-var=x=1 --template-var=dump=true");
-    let given = |body| -> Value {
-        let error = server.post(CHAT, &body).error(400);
-        let (_, rest) = error["message"].as_str().unwrap().split_once("<<").unwrap();
-        serde_json::from_str(rest.rsplit_once(">>").unwrap().0).unwrap()
-    };
     let call = |arguments: Value| json!([{ "id": "c", "type": "function", "function": { "name": "f", "arguments": arguments } }]);
     let parts = json!([{ "type": "text", "text": "a" }, { "type": "text", "text": "b" }]);
     let tools = ["f", "g"].map(|name| json!({ "type": "function", "function": { "name": name } }));
@@ -182,7 +207,7 @@ fn the_template_gets_what_transformers_would_give_it() {
         { "role": "tool", "content": "2", "tool_call_id": "c" },
         { "role": "assistant", "content": "c" },
     ]);
-    let ask = |extra| given(with(json!({ "messages": sent, "tools": tools }), extra));
+    let ask = |extra| given(&server, with(json!({ "messages": sent, "tools": tools }), extra));
     assert_eq!(ask(json!({})), json!([messages, tools, 1]));
     let extra = json!({ "tool_choice": "none", "chat_template_kwargs": { "x": 2 }, "reasoning_effort": "none" });
     assert_eq!(ask(extra), json!([messages, null, 2, false]));
