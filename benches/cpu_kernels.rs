@@ -126,6 +126,7 @@ fn measure() -> Result<Rates> {
     note("exp", &|| x.exp())?;
     note("tanh", &|| x.tanh())?;
     note("softmax", &|| x.softmax(-1))?;
+    note("sort", &|| x.sort(-1))?;
     note("sum", &|| x.sum(..))?;
     note("rms_norm", &|| fast::rms_norm(&x, None, 1e-5))?;
     Ok(rates)

@@ -46,6 +46,30 @@ fn softmax_and_logsumexp() -> Result<()> {
 }
 
 #[test]
+fn sorting_is_stable_and_puts_nan_last() -> Result<()> {
+    for_cases(90, |rng, dtype| {
+        let shape = [length(rng, 5), rng.usize(400..3000)];
+        let odd = [0.0, -0.0, 1e-40, -1e-40, f64::NAN, -f64::NAN, f64::INFINITY, f64::NEG_INFINITY];
+        let x = match rng.bool() {
+            true => Sample::any(rng, &shape, dtype)?,
+            false => Sample::drawn(rng, &shape, dtype, |rng| match rng.usize(..16) {
+                which @ ..8 => odd[which],
+                _ => (rng.f64() - 0.5) * 10f64.powi(rng.i32(-30..30)),
+            })?,
+        };
+        let found = x.array.sort(-1)?.astype(Dtype::Float64)?.to_vec::<f64>()?;
+        for (row, found) in x.values.chunks(shape[1]).zip(found.chunks(shape[1])) {
+            let mut row = row.to_vec();
+            row.sort_by(|a, b| a.partial_cmp(b).unwrap_or(a.is_nan().cmp(&b.is_nan())));
+            let is_same =
+                |(a, b): (&f64, &f64)| a.to_bits() == b.to_bits() || a.is_nan() && b.is_nan();
+            anyhow::ensure!(row.iter().zip(found).all(is_same), "{dtype} {shape:?}");
+        }
+        Ok(())
+    })
+}
+
+#[test]
 fn rms_and_layer_norm() -> Result<()> {
     for_cases(150, |rng, dtype| {
         let shape = [length(rng, 3), length(rng, 9), length(rng, 2500)];
