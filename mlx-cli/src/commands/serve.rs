@@ -85,7 +85,7 @@ struct BatchArgs {
     #[arg(long, value_name = "N")]
     context_length: Option<usize>,
 
-    /// The memory for all caches, such as 8GB [default: half of what is free]
+    /// The memory for all caches, such as 8GB [default: half of what the model leaves]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     memory_budget: Option<usize>,
 
@@ -156,6 +156,11 @@ pub fn run(args: Args) -> Result<Report> {
     let (tokenizer, model) = (Arc::new(Tokenizer::load(&source)?), args.model.load(&source)?);
     let load_draft = |path: &PathBuf| args.model.load_untuned(&model::open(path)?);
     let draft = args.batch.draft.as_ref().map(load_draft).transpose()?;
+    if draft.as_ref().is_some_and(|it| it.config().vocab_size() != model.config().vocab_size()) {
+        output::warn(
+            "the draft's vocabulary differs in size; it helps only with the same tokenizer",
+        );
+    }
     if !tokenizer.has_chat_template() {
         output::warn("this model has no chat template, so only /v1/completions will work");
     }
