@@ -25,6 +25,7 @@
 mod cache;
 mod chat;
 mod config;
+mod cuda;
 mod decoder;
 mod device;
 mod error;

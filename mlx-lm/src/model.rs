@@ -183,16 +183,18 @@ impl Model {
         Ok(hidden)
     }
 
-    /// The output of the last block for the rows of `batch`, whose texts will have `lengths`. The
-    /// caller then tells the batch how many of the tokens to keep.
+    /// The output of the last block for `tokens`, which has `counts[row]` for each row of `batch`.
+    /// `lengths` has the length of each token's text. The caller tells the batch how many to keep.
     pub(crate) fn step(
         &self,
         tokens: &Array,
+        counts: &[i32],
         lengths: Vec<i32>,
         batch: &mut BatchCache,
     ) -> Result<Array> {
-        let is_wide = batch.is_wide;
-        self.run_blocks(Pass::in_batch(tokens, &self.memory, batch, lengths)?, is_wide)
+        let (is_wide, tokens) = (batch.is_wide, tokens.expand_dims(1)?);
+        let pass = Pass::in_batch(&tokens, &self.memory, batch.start_pass(counts)?, lengths)?;
+        self.run_blocks(pass, is_wide)?.squeeze(1)
     }
 
     fn run_blocks(&self, mut pass: Pass<'_>, is_wide: bool) -> Result<Array> {

@@ -1,11 +1,11 @@
 //! The cache of a batch whose rows come and go, and are each at a position of their own.
 
-use std::ops::Range;
-
 use mlx_rs::prelude::*;
 
-use super::pool::{Layout, Pool, both, contents_of};
-use super::{Cache, Slot, first_visible};
+use super::kernel::Kernels;
+use super::layout::Span;
+use super::pool::{Pool, contents_of};
+use super::{BatchPass, Cache, Slot, first_visible};
 use crate::error::error;
 
 /// The fewest positions that a row has room for.
@@ -15,6 +15,9 @@ const MIN_ROOM: i32 = 64;
 /// Each pool costs every block an attention call, so a row joins one that is up to this many times
 /// larger than it needs. Past that, a long text would waste the memory and time of short ones.
 const MAX_WASTE: i32 = 4;
+/// A row that leaves makes a gap, which the next to join fills. Each gap may cost every block an
+/// attention call, so past this many they are closed by moving rows.
+const MAX_GAPS: usize = 4;
 
 /// The caches of the texts that take a step together. Each is known by a number.
 pub(crate) struct BatchCache {
@@ -26,27 +29,39 @@ pub(crate) struct BatchCache {
     max_capacity: i32,
     /// How many guessed tokens a pass may add to a row, besides its one certain token.
     slack: i32,
+    kernels: Kernels,
     pub is_wide: bool,
 }
 
 struct Group {
     pool: Pool,
+    /// In the order of their places.
     rows: Vec<Row>,
 }
 
 struct Row {
     id: u64,
+    /// Its place in the pool.
+    place: i32,
     /// Its place in `states`.
     state_row: u32,
     /// The cache that it came with, without the arrays.
     shell: Cache,
 }
 
+/// How many positions a row has, and how many it has room for.
+#[derive(Clone, Copy)]
+pub(crate) struct RowSize {
+    pub len: i32,
+    pub capacity: i32,
+}
+
 impl BatchCache {
     /// For texts of up to `max_len` positions.
     pub fn new(max_len: i32, slack: i32, is_wide: bool) -> Self {
         let max_capacity = max_len.saturating_add(slack);
-        Self { groups: Vec::new(), states: Vec::new(), state_rows: 0, max_capacity, slack, is_wide }
+        let (groups, states, kernels) = Default::default();
+        Self { groups, states, state_rows: 0, max_capacity, slack, kernels, is_wide }
     }
 
     /// Drops every row.
@@ -54,11 +69,11 @@ impl BatchCache {
         (self.groups, self.states, self.state_rows) = (Vec::new(), Vec::new(), 0);
     }
 
-    /// The rows, in the order of a pass, each with its capacity.
-    pub fn rows(&self) -> impl Iterator<Item = (u64, i32)> {
-        self.groups
-            .iter()
-            .flat_map(|group| group.rows.iter().map(|row| (row.id, group.pool.capacity)))
+    /// The rows, in the order of a pass.
+    pub fn rows(&self) -> impl Iterator<Item = (u64, RowSize)> {
+        self.groups.iter().flat_map(|Group { pool, rows }| {
+            rows.iter().map(|row| (row.id, RowSize { len: row.shell.len, capacity: pool.capacity }))
+        })
     }
 
     pub fn nbytes(&self) -> usize {
@@ -75,14 +90,15 @@ impl BatchCache {
         existing.filter(|&other| other / MAX_WASTE <= own).fold(own, i32::max)
     }
 
-    /// Whether a row of `len` positions needs a larger capacity before the next pass.
-    pub fn outgrows(&self, len: i32, capacity: i32) -> bool {
-        len + self.slack >= capacity
+    /// Whether a row needs a larger capacity before the next pass.
+    pub fn outgrows(&self, size: RowSize) -> bool {
+        size.len + self.slack >= size.capacity
     }
 
-    /// Copies a cache of one row in. Up to `spare_rows` more rows may be allocated for later.
-    pub fn join(&mut self, id: u64, cache: &Cache, spare_rows: i32) -> Result<()> {
-        let capacity = self.capacity_for(cache.len);
+    /// Copies a cache of one row in, with room for a text of `len` positions. Up to `spare_rows`
+    /// more rows may be allocated for later.
+    pub fn join(&mut self, id: u64, cache: &Cache, len: i32, spare_rows: i32) -> Result<()> {
+        let capacity = self.capacity_for(len);
         let known = self.groups.iter().position(|group| group.pool.capacity == capacity);
         if known.is_none() {
             let pool = Pool::new(cache, capacity, self.slack)?;
@@ -94,7 +110,10 @@ impl BatchCache {
         if used == pool.height {
             pool.resize(used + 1 + spare_rows.min(used / 2))?;
         }
-        pool.write(used, cache.len, &contents_of(cache)?)?;
+        let place = (0..used).find(|&at| rows[at as usize].place != at).unwrap_or(used);
+        if !cache.is_empty() {
+            pool.write(place, cache.len, &contents_of(cache)?)?;
+        }
 
         let mut shell = cache.clone();
         (shell.history, shell.final_len, shell.tokens) = (None, 0, Vec::new());
@@ -111,17 +130,19 @@ impl BatchCache {
                 }
             }
         }
-        rows.push(Row { id, state_row: self.state_rows, shell });
+        rows.insert(place as usize, Row { id, place, state_row: self.state_rows, shell });
         self.state_rows += 1;
         Ok(())
     }
 
-    /// A cache of its own with a copy of a row, which has read the start of `text`.
+    /// A cache of its own with the first positions of a row, whose tokens are `text`. That may leave
+    /// out the last position, unless the model is recurrent. The copy has yet to be computed.
     pub fn copy_out(&self, id: u64, text: &[u32]) -> Result<Cache> {
         let (group, index) = self.find(id)?;
         let Group { pool, rows } = &self.groups[group];
         let (mut cache, own) = (rows[index].shell.clone(), rows[index].state_row as i32);
-        let contents = pool.read(index as i32, cache.len)?;
+        (cache.len, cache.tokens) = (text.len() as i32, text.to_vec());
+        let contents = pool.read(rows[index].place, cache.len)?;
         for ((slot, contents), all) in cache.slots.iter_mut().zip(contents).zip(&self.states) {
             match (slot, contents) {
                 (Slot::Attention(slot), Some([keys, values])) => {
@@ -135,56 +156,68 @@ impl BatchCache {
                 _ => {}
             }
         }
-        cache.tokens = text[..cache.len()].to_vec();
-        eval(&cache.arrays()).map(|()| cache)
+        Ok(cache)
     }
 
-    /// Drops a row, and moves its pool's last row into the gap. One that `is_spoilt` may hold NaN.
+    /// Drops a row. One that `is_spoilt` may hold NaN.
     pub fn remove(&mut self, id: u64, is_spoilt: bool) -> Result<()> {
-        let (group, index) = self.find(id)?;
-        let Group { pool, rows } = &mut self.groups[group];
-        rows.swap_remove(index);
-        let used = rows.len() as i32;
-        if used == 0 {
-            self.groups.remove(group);
+        let (index, row) = self.find(id)?;
+        let group = &mut self.groups[index];
+        let place = group.rows.remove(row).place;
+        let Some(last) = group.rows.last().map(|row| row.place) else {
+            self.groups.remove(index);
             if self.groups.is_empty() {
                 self.clear();
             }
             return Ok(());
-        }
+        };
         if is_spoilt {
-            pool.erase(index as i32)?;
+            group.pool.erase(place)?;
         }
-        if let Some(len) = rows.get(index).map(|moved| moved.shell.len) {
-            pool.write(index as i32, len, &pool.read(used, len)?)?;
+        let used = group.rows.len();
+        if used * 4 <= group.pool.height as usize {
+            group.shrink_to(used as i32 * 2)
+        } else if last as usize >= used + MAX_GAPS {
+            group.close_gaps()
+        } else {
+            Ok(())
         }
-        if used * 4 <= pool.height { pool.resize(used * 2) } else { Ok(()) }
     }
 
     /// Frees the spare rows.
     pub fn shrink_to_fit(&mut self) -> Result<()> {
-        for Group { pool, rows } in &mut self.groups {
-            if pool.height > rows.len() as i32 {
-                pool.resize(rows.len() as i32)?;
+        for group in &mut self.groups {
+            if group.pool.height > group.rows.len() as i32 {
+                group.shrink_to(group.rows.len() as i32)?;
             }
         }
         self.order_states()?;
         eval(&self.states)
     }
 
-    /// Keeps the first `counts[row]` of the positions that the last pass wrote to each row.
-    pub fn advance(&mut self, counts: &[i32]) {
-        let rows = self.groups.iter_mut().flat_map(|group| &mut group.rows);
-        rows.zip(counts).for_each(|(row, count)| row.shell.len += count);
+    /// Computes the writes that joining and leaving have left to the next pass.
+    pub fn eval(&self) -> Result<()> {
+        self.groups.iter().try_for_each(|group| group.pool.eval())
     }
 
-    /// Starts a pass of `count` tokens for each row.
-    pub fn start_pass(&mut self, count: i32) -> Result<BatchPass<'_>> {
+    /// Keeps `count` more of the positions that the last pass wrote to a row.
+    pub fn advance(&mut self, id: u64, count: i32) -> Result<()> {
+        let (group, index) = self.find(id)?;
+        self.groups[group].rows[index].shell.len += count;
+        Ok(())
+    }
+
+    /// Starts a pass in which each row has as many tokens as `counts` says. In a recurrent model
+    /// that must be one.
+    pub fn start_pass(&mut self, counts: &[i32]) -> Result<BatchPass<'_>> {
         self.order_states()?;
-        let rows = self.groups.iter().flat_map(|group| &group.rows);
-        let lens: Vec<_> = rows.map(|row| row.shell.len).collect();
-        let offsets = Array::from_slice(&lens, lens.len())?;
-        Ok(BatchPass { cache: self, lens, offsets, count, layouts: Vec::new() })
+        let mut counts = counts.iter().copied();
+        let pools = self.groups.iter_mut().map(|Group { pool, rows }| {
+            let span = |(row, count): (&Row, _)| Span { row: row.place, len: row.shell.len, count };
+            let spans = rows.iter().zip(counts.by_ref()).map(span);
+            (pool, spans.filter(|span| span.count > 0).collect())
+        });
+        BatchPass::new(pools.collect(), &mut self.states, &mut self.kernels)
     }
 
     fn order_states(&mut self) -> Result<()> {
@@ -210,71 +243,25 @@ impl BatchCache {
     }
 }
 
-/// A [`BatchCache`] during one pass.
-pub(crate) struct BatchPass<'a> {
-    cache: &'a mut BatchCache,
-    lens: Vec<i32>,
-    /// `lens`, on the device.
-    pub offsets: Array,
-    count: i32,
-    /// For each window that has been used, the layout of each pool.
-    layouts: Vec<(Option<i32>, Vec<Layout>)>,
-}
-
-impl BatchPass<'_> {
-    pub fn state(&mut self, block: usize) -> &mut Vec<Array> {
-        &mut self.cache.states[block]
-    }
-
-    /// Adds every row's new keys and values to a block.
-    pub fn append(&mut self, block: usize, window: Option<i32>, new: [Array; 2]) -> Result<()> {
-        let (layouts, ranges) = (self.layouts_for(block, window)?, self.ranges());
-        let pools = self.cache.groups.iter_mut().zip(&self.layouts[layouts].1);
-        for ((group, layout), rows) in pools.zip(ranges) {
-            group.pool.append(block, layout, both(&new, |all| rows_of(all, rows.clone()))?)?;
+impl Group {
+    /// Moves the last rows into the gaps.
+    fn close_gaps(&mut self) -> Result<()> {
+        let Self { pool, rows } = self;
+        let mut moves = Vec::new();
+        for place in 0..rows.len() {
+            if rows[place].place != place as i32 {
+                rows[place..].rotate_right(1);
+                let (row, place) = (&mut rows[place], place as i32);
+                let from = std::mem::replace(&mut row.place, place);
+                moves.push((place, row.shell.len, pool.read(from, row.shell.len)?));
+            }
         }
-        Ok(())
+        moves.iter().try_for_each(|(.., contents)| eval(contents))?;
+        moves.iter().try_for_each(|(place, len, contents)| pool.write(*place, *len, contents))
     }
 
-    /// Calls `attend` with each pool's queries, keys and values, and mask, and joins the results.
-    pub fn attend(
-        &mut self,
-        block: usize,
-        window: Option<i32>,
-        queries: &Array,
-        attend: impl Fn(&Array, &[Array; 2], Mask<'_>) -> Result<Array>,
-    ) -> Result<Array> {
-        let layouts = self.layouts_for(block, window)?;
-        let pools = self.cache.groups.iter().zip(&self.layouts[layouts].1);
-        let parts = pools.zip(self.ranges()).map(|((group, layout), rows)| {
-            let (visible, mask) = group.pool.visible(block, layout)?;
-            attend(&rows_of(queries, rows)?, &visible, mask)
-        });
-        ops::concatenate(parts.collect::<Result<Vec<_>>>()?, 0)
+    fn shrink_to(&mut self, height: i32) -> Result<()> {
+        self.close_gaps()?;
+        self.pool.resize(height)
     }
-
-    fn layouts_for(&mut self, block: usize, window: Option<i32>) -> Result<usize> {
-        if let Some(known) = self.layouts.iter().position(|(other, _)| *other == window) {
-            return Ok(known);
-        }
-        let pools = self.cache.groups.iter().zip(self.ranges());
-        let layouts =
-            pools.map(|(group, rows)| group.pool.layout(block, &self.lens[rows], self.count));
-        self.layouts.push((window, layouts.collect::<Result<_>>()?));
-        Ok(self.layouts.len() - 1)
-    }
-
-    /// The rows of the pass that each pool has.
-    fn ranges(&self) -> Vec<Range<usize>> {
-        let mut end = 0;
-        let next = |group: &Group| {
-            end += group.rows.len();
-            end - group.rows.len()..end
-        };
-        self.cache.groups.iter().map(next).collect()
-    }
-}
-
-fn rows_of(all: &Array, rows: Range<usize>) -> Result<Array> {
-    if rows.len() == all.dim(0)? as usize { Ok(all.clone()) } else { all.get(rows) }
 }

@@ -1,6 +1,9 @@
 //! What a model remembers of the positions that it has read.
 
 mod batch;
+mod batch_pass;
+pub(crate) mod kernel;
+mod layout;
 mod pool;
 
 use std::fmt;
@@ -9,7 +12,8 @@ use std::sync::Arc;
 use mlx_rs::nn::KvCache;
 use mlx_rs::prelude::*;
 
-pub(crate) use self::batch::{BatchCache, BatchPass};
+pub(crate) use self::batch::{BatchCache, RowSize};
+pub(crate) use self::batch_pass::{Attend, BatchPass};
 use crate::config::Config;
 use crate::error::ensure;
 

@@ -1,44 +1,31 @@
 //! The keys and values of several texts, side by side in one buffer for each block.
 
-use std::ops::Range;
-
 use mlx_rs::ops::ScatterMode;
 use mlx_rs::prelude::*;
 
+use super::kernel::Kernels;
+use super::layout::{Layout, Part, Ring};
 use super::{Cache, Slot, first_visible};
-use crate::error::error;
+use crate::error::{ensure, error};
 
 /// Rows that each have room for the same number of positions.
-///
-/// Position `p` of a row is in column `p % columns`, so a sliding window is a ring. The other
-/// columns hold whatever was there before, and are masked.
 pub(super) struct Pool {
     /// How many positions a row can reach.
     pub capacity: i32,
-    /// How many rows the buffers have. Those in use come first.
+    /// How many rows the buffers have.
     pub height: i32,
     /// One for each block, or `None` where it keeps no keys.
     blocks: Vec<Option<Buffers>>,
 }
 
 struct Buffers {
-    /// The keys and the values, each `[height, heads, columns, features]`.
+    /// The keys and the values, each `[height, heads, columns, features]`, from the start of its memory.
     arrays: [Array; 2],
-    columns: i32,
-    window: Option<i32>,
+    ring: Ring,
 }
 
 /// One row's keys and values for each block: the positions that its next token can see.
 pub(super) type Contents = Vec<Option<[Array; 2]>>;
-
-/// Where one pass writes to a block's buffers, and what each of its queries may read.
-pub(super) struct Layout {
-    /// The row and the column of each token.
-    places: [Array; 2],
-    /// The rows and columns that are read.
-    extent: (i32, i32),
-    mask: Option<Array>,
-}
 
 impl Pool {
     /// A pool with no rows, for caches like `cache`. A pass may write `slack` positions too many.
@@ -51,7 +38,7 @@ impl Pool {
                 let [_, heads, _, features] = array.dims()?;
                 ops::zeros([0, heads, columns, features], array.dtype())
             })?;
-            Ok(Some(Buffers { arrays, columns, window }))
+            Ok(Some(Buffers { arrays, ring: Ring { columns, window } }))
         };
         let blocks = cache.slots.iter().zip(contents_of(cache)?).map(buffers);
         Ok(Self { capacity, height: 0, blocks: blocks.collect::<Result<_>>()? })
@@ -75,18 +62,22 @@ impl Pool {
         Ok(())
     }
 
-    /// A copy of a row of `len` positions. A view would keep the buffers from being written in place.
+    /// A copy of a row of `len` positions. Until it is computed, the buffers cannot be written in place.
     pub fn read(&self, row: i32, len: i32) -> Result<Contents> {
         let copy = |block: &Buffers| {
-            let runs = block.runs(first_visible(len, block.window)..len);
+            let runs = block.ring.runs(first_visible(len, block.ring.window)..len);
             both(&block.arrays, |array| {
-                let parts = runs.clone().map(|run| array.get((row..row + 1, .., run)));
-                ops::concatenate(parts.into_iter().collect::<Result<Vec<_>>>()?, 2)?.contiguous()
+                let [first, rest] =
+                    runs.clone().map(|run| move || array.get((row..row + 1, .., run)));
+                let all = if runs[1].is_empty() {
+                    first()
+                } else {
+                    ops::concatenate([first()?, rest()?], 2)
+                };
+                all?.contiguous()
             })
         };
-        let contents = self.blocks.iter().map(|block| block.as_ref().map(copy).transpose());
-        let contents = contents.collect::<Result<Contents>>()?;
-        eval(&contents).map(|()| contents)
+        self.blocks.iter().map(|block| block.as_ref().map(copy).transpose()).collect()
     }
 
     /// Fills a row of `len` positions.
@@ -94,7 +85,7 @@ impl Pool {
         for (block, new) in self.blocks.iter_mut().zip(contents) {
             let (Some(block), Some(new)) = (block, new) else { continue };
             let mut done = 0;
-            for run in block.runs(first_visible(len, block.window)..len) {
+            for run in block.ring.runs(first_visible(len, block.ring.window)..len) {
                 let part = done..done + run.len() as i32;
                 done = part.end;
                 for (array, new) in block.arrays.iter_mut().zip(new).filter(|_| !run.is_empty()) {
@@ -102,7 +93,7 @@ impl Pool {
                 }
             }
         }
-        self.eval()
+        Ok(())
     }
 
     /// Zeroes a row. A mask hides any finite value from the row's next text, but not NaN.
@@ -110,66 +101,56 @@ impl Pool {
         for array in self.blocks.iter_mut().flatten().flat_map(|block| &mut block.arrays) {
             array.set(row, 0.0)?;
         }
-        self.eval()
+        Ok(())
     }
 
-    fn eval(&self) -> Result<()> {
+    pub fn eval(&self) -> Result<()> {
         eval(&self.blocks.iter().flatten().map(|block| block.arrays.clone()).collect::<Vec<_>>())
     }
 
-    /// The layout of `count` new tokens in rows of `lens` positions. It also suits the other
-    /// blocks with the same window.
-    pub fn layout(&self, block: usize, lens: &[i32], count: i32) -> Result<Layout> {
-        let block = self.buffers(block)?;
-        let (rows, longest) = (lens.len() as i32, lens.iter().copied().max().unwrap_or(0));
-        let width = block.columns.min(longest + count);
-        let positions = || lens.iter().flat_map(|&len| len..len + count);
-        let mut visible = vec![false; lens.len() * count as usize * width as usize];
-        for (line, position) in visible.chunks_mut(width as usize).zip(positions()) {
-            for run in block.runs(first_visible(position, block.window)..position + 1) {
-                line[run.start as usize..run.end as usize].fill(true);
-            }
-        }
-        let mask = || Array::from_slice(&visible, [rows, 1, count, width]);
-        let columns: Vec<_> = positions().map(|at| (at % block.columns) as u32).collect();
-        let row_numbers: Vec<_> = (0..columns.len() as u32).map(|at| at / count as u32).collect();
-        Ok(Layout {
-            places: both(&[row_numbers, columns], |at| Array::from_slice(at, [rows, count]))?,
-            extent: (rows, width),
-            mask: visible.contains(&false).then(mask).transpose()?,
-        })
+    pub fn ring(&self, block: usize) -> Result<Ring> {
+        Ok(self.buffers(block)?.ring)
     }
 
-    /// Writes new keys and values, each `[rows, heads, count, features]`.
+    /// Writes new keys and values, each `[tokens, heads, 1, features]`.
+    #[allow(unsafe_code)]
     pub fn append(&mut self, block: usize, layout: &Layout, new: [Array; 2]) -> Result<()> {
         let Some(block) = &mut self.blocks[block] else { return Err(no_keys(block)) };
         for (array, new) in block.arrays.iter_mut().zip(new).filter(|(_, new)| new.size() > 0) {
-            let [rows, heads, count, features] = new.dims()?;
-            let by_token = if count == 1 { new } else { new.swapaxes(1, 2)? };
-            let windows = by_token.reshape([rows, count, 1, heads, 1, features])?;
-            *array = array.scatter(&layout.places, &windows, [0, 2], ScatterMode::Replace)?;
+            let ([height, heads, columns, features], shape) = (array.dims()?, new.shape());
+            let fits = shape[1..] == [heads, 1, features] && layout.lies_within(height, columns);
+            ensure!(fits, InvalidArgument, "{shape:?} does not fit the cache {:?}", array.shape());
+            let (places, windows) = (&layout.indices, new.expand_dims(1)?);
+            // A clamp would take more kernels than the write.
+            // SAFETY: By the check above, each window is one whole position, and inside the array.
+            *array =
+                unsafe { array.scatter_unchecked(places, &windows, [0, 2], ScatterMode::Replace) }?;
         }
         Ok(())
     }
 
-    /// The keys and values that a pass reads, and its mask.
-    pub fn visible<'a>(&self, block: usize, layout: &'a Layout) -> Result<([Array; 2], Mask<'a>)> {
-        let (rows, width) = layout.extent;
-        let arrays = both(&self.buffers(block)?.arrays, |all| all.get((..rows, .., ..width)))?;
-        Ok((arrays, layout.mask.as_ref().map_or(Mask::None, Mask::Array)))
+    /// The keys and values that one part of a pass reads.
+    pub fn visible(&self, block: usize, part: &Part) -> Result<[Array; 2]> {
+        both(&self.buffers(block)?.arrays, |all| all.get((part.rows.clone(), .., ..part.width)))
+    }
+
+    /// The attention of a whole pass, if a kernel can compute it.
+    #[allow(unsafe_code)]
+    pub fn attend(
+        &self,
+        block: usize,
+        layout: &Layout,
+        kernels: &mut Kernels,
+        queries: &Array,
+        scale: f32,
+    ) -> Result<Option<Array>> {
+        let (arrays, places) = (&self.buffers(block)?.arrays, (&layout.places, layout.longest));
+        // SAFETY: Each buffer starts where its memory does.
+        unsafe { kernels.attend(queries, arrays, places, scale) }
     }
 
     fn buffers(&self, block: usize) -> Result<&Buffers> {
         self.blocks[block].as_ref().ok_or_else(|| no_keys(block))
-    }
-}
-
-impl Buffers {
-    /// The columns of some positions, in order. The second run is empty unless they wrap around.
-    fn runs(&self, positions: Range<i32>) -> [Range<i32>; 2] {
-        let start = positions.start % self.columns;
-        let end = start + positions.len() as i32;
-        [start..end.min(self.columns), 0..(end - self.columns).max(0)]
     }
 }
 

@@ -11,7 +11,7 @@ use mlx_rs::transforms::checkpoint;
 
 use super::mask::Visibility;
 use super::pace::Pace;
-use crate::cache::{BatchCache, BatchPass, Cache, Memory, Slot};
+use crate::cache::{Attend, BatchPass, Cache, Memory, Slot};
 use crate::error::{ensure, error};
 
 /// What a pass is for, which decides how it spends memory.
@@ -87,15 +87,14 @@ impl<'a> Pass<'a> {
         })
     }
 
-    /// A pass of the rows of `batch`, whose texts will have `lengths`.
+    /// A pass of a batch's `tokens`, `[tokens, 1]`. `lengths` has the length of each one's text.
     pub(crate) fn in_batch(
         tokens: &Array,
         memory: &Arc<[Memory]>,
-        batch: &'a mut BatchCache,
+        batch: BatchPass<'a>,
         lengths: Vec<i32>,
     ) -> Result<Self> {
-        let batch = Some(batch.start_pass(tokens.dim(1)?)?);
-        Ok(Self { batch, lengths, ..Self::new(tokens, memory, None, Purpose::Generation)? })
+        Ok(Self { batch: Some(batch), lengths, ..Self::new(tokens, memory, None, Purpose::Graph)? })
     }
 
     /// Fails unless the decoder ran all of its blocks.
@@ -213,9 +212,10 @@ impl<'a> Pass<'a> {
     ) -> Result<Array> {
         let no_values = keys.get((.., .., .., ..0))?;
         let visible = self.remember(keys, no_values)?;
-        self.attend_to(self.block, queries, visible, |queries, [keys, _], mask| {
+        let attend = |queries: &Array, [keys, _]: &[Array; 2], mask: Mask<'_>| {
             nn::attention(queries, keys, keys, scale, AttentionOptions::new().mask(mask))
-        })
+        };
+        self.attend_to(self.block, queries, visible, (attend, None))
     }
 
     /// Adds keys and values to this block's memory, and returns all that its queries may see. A
@@ -225,9 +225,8 @@ impl<'a> Pass<'a> {
         let (index, count) = (self.block, self.count());
         let fits = keys.ndim() == 4 && keys.shape()[2] == count;
         ensure!(fits, InvalidArgument, "the keys {:?} lack {count} positions", keys.shape());
-        let window = self.window_of(index);
         if let Some(batch) = &mut self.batch {
-            batch.append(index, window, [keys.clone(), values.clone()])?;
+            batch.append(index, [keys.clone(), values.clone()])?;
         }
         let visible = match self.slots.as_deref_mut().map(|slots| &mut slots[index]) {
             Some(Slot::Attention(slot)) => {
@@ -261,12 +260,12 @@ impl<'a> Pass<'a> {
         source: usize,
         queries: &Array,
         visible: (Array, Array),
-        attend: impl Fn(&Array, &[Array; 2], Mask<'_>) -> Result<Array>,
+        (attend, plain_scale): (impl Attend, Option<f32>),
     ) -> Result<Array> {
-        let window = self.window_of(source);
         if let Some(batch) = &mut self.batch {
-            return batch.attend(source, window, queries, attend);
+            return batch.attend(source, queries, plain_scale, attend);
         }
+        let window = self.window_of(source);
         let known = self.masks.iter().position(|(other, _)| *other == window);
         if known.is_none() {
             let padding = (!self.padding.is_empty()).then(|| self.padding(4)).transpose()?;
@@ -349,13 +348,13 @@ impl<'a> Pass<'a> {
     }
 }
 
-fn attention(
-    scale: f32,
-    options: AttentionOptions<'_>,
-) -> impl Fn(&Array, &[Array; 2], Mask<'_>) -> Result<Array> {
-    move |queries, [keys, values], mask| {
+/// The attention call, and its scale if that is all that it does to the scores.
+fn attention(scale: f32, options: AttentionOptions<'_>) -> (impl Attend, Option<f32>) {
+    let plain_scale = options.is_plain().then_some(scale);
+    let attend = move |queries: &Array, [keys, values]: &[Array; 2], mask: Mask<'_>| {
         nn::attention(queries, keys, values, scale, options.clone().mask(mask))
-    }
+    };
+    (attend, plain_scale)
 }
 
 impl fmt::Debug for Pass<'_> {

@@ -6,7 +6,7 @@ use mlx_rs::fast::{CustomKernel, Launch};
 use mlx_rs::nn::{RmsNorm, Rope};
 use mlx_rs::{Array, Dtype, Result};
 
-use super::source::{Float, Header, PACKET_BYTES, absent, is, literal, numbers};
+use crate::cuda::{Float, Header, SOFTMAX, absent, is, literal, numbers};
 use crate::error::ensure;
 
 const THREADS: i32 = 512;
@@ -148,14 +148,11 @@ impl Attention {
 impl Layout {
     fn of(float: Float, settings: Settings) -> Option<Self> {
         let Settings { heads, kv_heads, head_dim, scale, rope, query_norm, key_norm } = settings;
-        let per_packet = PACKET_BYTES / float.bytes;
         let mut norms = query_norm.into_iter().chain(key_norm);
         let fits = (1..=MAX_HEADS).contains(&heads)
             && kv_heads > 0
             && heads % kv_heads == 0
-            // A position takes at most a warp, a packet to a lane.
-            && (1..=32 * per_packet).contains(&head_dim)
-            && head_dim % per_packet == 0
+            && float.suits_head(head_dim)
             && rope.dims() == head_dim
             && rope.freqs().is_none_or(|periods| is(periods, &[head_dim / 2], Dtype::Float32))
             && norms.all(|norm| is(norm.weight(), &[head_dim], float.dtype));
@@ -189,7 +186,7 @@ impl Kernels {
             ("INTERLEAVED", interleaved.into()),
             ("SPLITS", layout.splits()),
         ];
-        let header = Header::new(float, &constants, include_str!("cuda/attention.cuh"));
+        let header = Header::new(float, &constants, &[SOFTMAX, include_str!("cuda/attention.cuh")]);
         let inputs =
             ["qkv", "keys", "values", "recent", "places", "query_gain", "key_gain", "periods"];
         let body = format!(

@@ -5,7 +5,7 @@ use mlx_rs::nn::Weight;
 use mlx_rs::ops::{Quantization, QuantizationMode};
 
 use super::products::{Matrix, Recipe};
-use super::source::{Float, PACKET_BYTES, is, literal};
+use crate::cuda::{Float, PACKET_BYTES, is, literal};
 
 /// Keeps the kernel's indices and thread numbers inside an `int`.
 const MAX_SIDE: i32 = 1 << 22;

@@ -11,21 +11,18 @@
 mod attention;
 mod layout;
 mod products;
-mod source;
 #[cfg(test)]
 mod tests;
 
 use std::any::Any;
-use std::env;
 
 use mlx_rs::nn::{Activation, Linear, RmsNorm};
 use mlx_rs::{Array, Result};
 
 use self::attention::{Attention, Past, Settings};
 use self::products::{Matrix, Product, Recipe};
-use self::source::Float;
 use crate::cache::{AttentionSlot, Cache, Memory, Slot, first_visible};
-use crate::device::is_on_cuda;
+use crate::cuda::{Float, is_enabled};
 use crate::error::error;
 use crate::layers::{self, DenseBlock, Mlp, Norm, Transformer};
 use crate::model::Model;
@@ -84,10 +81,6 @@ impl<'a> FusedStep<'a> {
         cache.len += 1;
         head[0].apply(&x, None).map(Some)
     }
-}
-
-fn is_enabled() -> bool {
-    is_on_cuda() && env::var_os("MLX_RS_CUDA_KERNELS").is_none_or(|choice| choice != "stock")
 }
 
 fn no_keys() -> mlx_rs::Error {

@@ -7,7 +7,7 @@ use mlx_rs::nn::{Embedding, Linear, RmsNorm, Weight};
 use mlx_rs::{Array, Dtype, Result};
 
 use super::layout::{Format, Layout, MAX_MATRICES};
-use super::source::{Float, Header, absent, is, numbers};
+use crate::cuda::{Float, Header, absent, is, numbers};
 use crate::error::error;
 
 /// A weight, and the bias that is added to its product.
@@ -164,7 +164,7 @@ impl Module {
             format!("if (selector_shape[1] == {i}) {{ {} return; }}\n", layout.code())
         };
         let body: String = layouts.iter().enumerate().map(branch).collect();
-        let header = Header::new(format.float, &constants, include_str!("cuda/matvec.cuh"));
+        let header = Header::new(format.float, &constants, &[include_str!("cuda/matvec.cuh")]);
         header.kernel("products", &inputs, &["out"], &body)
     }
 

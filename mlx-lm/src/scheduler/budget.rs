@@ -71,7 +71,7 @@ impl Scheduler<'_> {
     /// What the running requests need.
     pub(super) fn committed(&self) -> usize {
         let readers = self.readers.iter().map(|reader| self.need_to_start(reader.id));
-        let rows = self.rows().map(|(id, capacity)| self.need_in_row(id, capacity));
+        let rows = self.rows().map(|(id, size)| self.need_in_row(id, size.capacity));
         readers.chain(rows).fold(0, usize::saturating_add)
     }
 
@@ -101,6 +101,10 @@ impl Scheduler<'_> {
                 self.change_batch(index, |batch| batch.shrink_to_fit());
             }
         }
+        self.fit_prefixes();
+    }
+
+    pub(super) fn fit_prefixes(&mut self) {
         self.prefixes.shrink_to(self.budget.bytes.saturating_sub(self.held()));
     }
 }

@@ -1,38 +1,27 @@
-//! One step of the requests whose prompts have been read.
+//! One step of a batch.
 
 use mlx_rs::prelude::*;
 
-use super::sampler::sample;
+use super::flight::{Flight, Plan};
+use super::sampler::{Sampling, pick};
 use super::{RequestId, Scheduler, Token};
-use crate::cache::Cache;
 
-/// One row of a step.
-struct Plan {
-    id: RequestId,
-    /// Guesses at the tokens that follow its last.
-    drafts: Vec<u32>,
-    masks: Vec<Vec<bool>>,
+/// Why a row leaves its batch.
+enum Leaving {
+    Ended(Result<()>),
+    /// Reading it again, alone, will show whether that is its own doing.
+    NotFinite,
 }
 
-impl Scheduler<'_> {
-    /// Gives each row of a batch its next token, and any more that were guessed right.
-    pub(super) fn decode(&mut self, batch: usize) {
-        self.make_room(batch);
-        let plans = self.plan(batch);
-        if plans.is_empty() {
-            return;
-        }
-        let guesses: Vec<_> = plans.iter().map(|plan| (plan.id, plan.drafts.clone())).collect();
-        let Ok(tokens) = self.run(batch, plans) else { return self.abandon(batch) };
+type Leavers = Vec<(RequestId, Leaving)>;
 
-        let (mut tokens, mut counts, mut leavers) = (tokens.into_iter(), Vec::new(), Vec::new());
-        for (id, drafts) in guesses {
-            let own = tokens.by_ref().take(drafts.len() + 1).collect();
-            let before = self.sequences[&id].text.len();
-            leavers.extend(self.accept(id, own, &drafts).map(|leaving| (id, leaving)));
-            counts.push((self.sequences[&id].text.len() - before) as i32);
+impl Scheduler<'_> {
+    /// Gives each row of a pass its next token, and any more that were guessed right.
+    pub(super) fn decode(&mut self, batch: usize) {
+        let mut leavers = Leavers::new();
+        if self.take_step(batch, &mut leavers).is_err() {
+            self.abandon(batch);
         }
-        self.batches[batch].advance(&counts);
         for (id, leaving) in leavers {
             match leaving {
                 Leaving::Ended(outcome) => self.end(id, outcome),
@@ -41,68 +30,63 @@ impl Scheduler<'_> {
         }
     }
 
-    /// Moves the rows that have no room for another step to larger ones.
-    fn make_room(&mut self, batch: usize) {
-        let rows: Vec<_> = self.batches[batch].rows().collect();
-        for (row, capacity) in rows {
-            let id = RequestId(row);
-            // Making room for an earlier row may have sent this one back to wait.
-            if self.waiting.contains(&id) {
-                continue;
-            }
-            let text = &self.sequences[&id].text;
-            let len = text.len() as i32 - 1;
-            if self.model.is_long(len) != self.model.is_long(len + 1) {
-                // Past this length the model encodes every position in another way.
-                self.requeue(id, false);
-            } else if self.batches[batch].outgrows(len, capacity) {
-                match self.batches[batch].copy_out(row, text) {
-                    Ok(cache) => self.move_up(id, &cache),
-                    Err(_) => self.requeue(id, false),
+    fn take_step(&mut self, batch: usize, leavers: &mut Leavers) -> Result<()> {
+        let mut flight = self.flights[batch].take();
+        if flight.is_none() {
+            self.make_room(batch);
+            flight = self.launch(batch, None)?;
+        }
+        let Some(flight) = flight else { return Ok(()) };
+        let Some((plans, sampling)) = self.choose(flight, leavers)? else { return Ok(()) };
+        if self.can_look_ahead(batch, &plans) {
+            self.flights[batch] = self.launch(batch, Some((&plans, &sampling.ids)))?;
+        }
+        let mut tokens = sampling.finish()?.into_iter();
+        for Plan { id, drafts, .. } in plans {
+            let own = tokens.by_ref().take(drafts.len() + 1).collect();
+            let before = self.sequences[&id].text.len();
+            leavers.extend(self.accept(id, own, &drafts).map(|leaving| (id, leaving)));
+            let guessed = self.sequences[&id].text.len().saturating_sub(before + 1);
+            self.batches[batch].advance(id.0, guessed as i32)?;
+        }
+        Ok(())
+    }
+
+    /// Starts choosing the token after each row's last, and after each of its guesses.
+    fn choose(
+        &mut self,
+        flight: Flight,
+        leavers: &mut Leavers,
+    ) -> Result<Option<(Vec<Plan>, Sampling)>> {
+        let (mut plans, mut masks) = (Vec::new(), Vec::new());
+        for mut plan in flight.plans {
+            let sequence = self.sequences.get_mut(&plan.id).expect("it is running");
+            match sequence.masks(&mut plan.drafts, self.model.config.vocab_size(), &self.ends) {
+                Ok(own) => {
+                    masks.push(own.into_iter());
+                    plans.push(plan);
                 }
+                Err(error) => leavers.push((plan.id, Leaving::Ended(Err(error)))),
             }
         }
-    }
-
-    /// Each row's guesses and masks, in the order of the batch.
-    fn plan(&mut self, batch: usize) -> Vec<Plan> {
-        let ids: Vec<_> = self.batches[batch].rows().map(|(row, _)| RequestId(row)).collect();
-        let mut plans = Vec::new();
-        for &id in &ids {
-            let mut drafts = self.guess(id, ids.len());
-            let sequence = self.sequences.get_mut(&id).expect("it is running");
-            match sequence.masks(&mut drafts, self.model.config.vocab_size(), &self.ends) {
-                Ok(masks) => plans.push(Plan { id, drafts, masks }),
-                Err(error) => self.end(id, Err(error)),
-            }
-        }
-        // A row that leaves changes the order.
-        let in_order = self.batches[batch].rows().filter_map(|(row, _)| {
-            Some(plans.swap_remove(plans.iter().position(|plan| plan.id.0 == row)?))
-        });
-        in_order.collect()
-    }
-
-    /// The model's choice after each row's last token, and after each of its guesses.
-    fn run(&mut self, batch: usize, plans: Vec<Plan>) -> Result<Vec<Option<Token>>> {
-        let count = 1 + plans.iter().map(|plan| plan.drafts.len()).max().unwrap_or(0);
-        let (mut tokens, mut lengths, mut real, mut draws) = (vec![], vec![], vec![], vec![]);
-        for Plan { id, drafts, masks } in plans {
-            let (sequence, start) = (&self.sequences[&id], tokens.len());
-            tokens.extend(sequence.text.last().into_iter().chain(&drafts));
-            real.extend(start as u32..tokens.len() as u32);
-            tokens.resize(start + count, 0u32);
-            lengths.push((sequence.text.len() + drafts.len()) as i32);
-            let mut masks = masks.into_iter();
+        let (mut rows, mut draws) = (Vec::new(), Vec::new());
+        for (Plan { id, drafts, first }, mut masks) in plans.iter().zip(masks) {
+            let sequence = &self.sequences[id];
+            rows.extend(*first..=first + drafts.len() as u32);
             draws.extend((0..=drafts.len()).map(|end| sequence.draw(&drafts[..end], masks.next())));
         }
-        let tokens = Array::from_slice(&tokens, [lengths.len(), count])?;
-        let mut hidden =
-            self.model.step(&tokens, lengths, &mut self.batches[batch])?.flatten(0, 1)?;
-        if real.len() < tokens.size() {
-            hidden = hidden.take(&Array::from_slice(&real, real.len())?, 0)?;
+        if plans.is_empty() {
+            return Ok(None);
         }
-        sample(&self.model.head(&hidden)?, &draws)
+        Ok(Some((plans, Sampling::start(&pick(&flight.logits, &rows)?, &draws)?)))
+    }
+
+    /// Whether the next pass can start before the host knows the tokens of this one.
+    fn can_look_ahead(&self, batch: usize, plans: &[Plan]) -> bool {
+        self.looks_ahead
+            && !self.speculates(self.rows_in(batch).count())
+            && plans.iter().all(|plan| plan.drafts.is_empty())
+            && !self.rows_in(batch).any(|(id, size)| self.is_stuck(id, size))
     }
 
     /// Takes the chosen tokens, up to the first that differs from its guess.
@@ -127,26 +111,4 @@ impl Scheduler<'_> {
         }
         None
     }
-
-    /// Gives a request a larger row, if newer requests can make room for it. Otherwise it waits.
-    fn move_up(&mut self, id: RequestId, cache: &Cache) {
-        self.change_batch(self.batch_of(id), |batch| batch.remove(id.0, false));
-        let capacity = self.batches[self.batch_of(id)].capacity_for(cache.len);
-        while self.committed().saturating_add(self.need_in_row(id, capacity)) > self.budget.bytes {
-            let Some(newest) = self.running().max() else { break };
-            self.stats.preemptions += 1;
-            self.requeue(newest.max(id), false);
-            if newest < id {
-                return self.prefixes.insert(self.model, cache.clone());
-            }
-        }
-        self.join(id, cache);
-    }
-}
-
-/// Why a row leaves its batch.
-enum Leaving {
-    Ended(Result<()>),
-    /// Reading it again, alone, will show whether that is its own doing.
-    NotFinite,
 }

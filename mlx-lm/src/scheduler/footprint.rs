@@ -2,7 +2,7 @@
 
 use mlx_rs::prelude::*;
 
-use crate::cache::Slot;
+use crate::cache::{Cache, Slot};
 use crate::decoder::Purpose;
 use crate::model::Model;
 
@@ -17,10 +17,8 @@ pub(super) struct Footprint {
 }
 
 impl Footprint {
-    /// It only builds the graph of one token, whose shapes tell all.
     pub fn of(model: &Model) -> Result<Self> {
-        let (mut cache, mut this) = (model.new_cache(), Self::default());
-        model.hidden(&Array::from_slice(&[0u32], [1, 1])?, Some(&mut cache), Purpose::Graph)?;
+        let (cache, mut this) = (blank_cache(model)?, Self::default());
         for slot in &cache.slots {
             match slot {
                 Slot::None => {}
@@ -50,4 +48,13 @@ impl Footprint {
     pub fn cache(&self, len: usize, chunk: usize) -> usize {
         self.row(len + len / 4 + SPARE_POSITIONS, chunk.saturating_add(SPARE_POSITIONS))
     }
+}
+
+/// An empty cache whose arrays have the model's shapes and types. They are the graph of one token,
+/// which is never computed.
+pub(super) fn blank_cache(model: &Model) -> Result<Cache> {
+    let mut cache = model.new_cache();
+    model.hidden(&Array::from_slice(&[0u32], [1, 1])?, Some(&mut cache), Purpose::Graph)?;
+    cache.len = 0;
+    Ok(cache)
 }

@@ -1,18 +1,21 @@
 //! Continuous batching: requests join and leave between steps.
 //!
-//! A request waits, is read into a cache of its own, and then takes a row of a batch. Whenever that
-//! row cannot go on, the request waits again and its text is read anew. This one way out serves a
-//! lack of memory, an overflow, and a failure that might be another row's.
+//! A request waits, and then takes a row of a batch, whose next pass reads its prompt. What the batch
+//! cannot take of a prompt is first read into a cache of its own. Whenever a row cannot go on, the
+//! request waits again and its text is read anew. This one way out serves a lack of memory, an
+//! overflow, and a failure that might be another row's.
 
 mod budget;
 mod constraint;
 mod decode;
+mod flight;
 mod footprint;
 mod options;
 mod penalties;
 mod prefill;
 mod prefixes;
 mod request;
+mod rows;
 mod sampler;
 mod sequence;
 mod speculation;
@@ -26,13 +29,15 @@ use mlx_rs::prelude::*;
 
 use self::budget::Budget;
 pub use self::constraint::Constraint;
+use self::flight::Flight;
+use self::footprint::blank_cache;
 pub use self::options::SchedulerOptions;
 use self::prefill::Reader;
 use self::prefixes::Prefixes;
 pub use self::request::{Request, RequestId};
 use self::sequence::Sequence;
 pub use self::update::{SchedulerStats, Token, Update};
-use crate::cache::{BatchCache, Cache};
+use crate::cache::{BatchCache, Cache, Memory};
 use crate::error::ensure;
 use crate::memory::{STEPS_BETWEEN_RELEASES, Wired, release_freed_buffers};
 use crate::model::Model;
@@ -64,6 +69,7 @@ pub struct Scheduler<'a> {
     tokenizer: &'a Tokenizer,
     options: SchedulerOptions<'a>,
     chunk: usize,
+    looks_ahead: bool,
     context_length: usize,
     /// The tokens that end a reply.
     ends: Vec<u32>,
@@ -74,6 +80,10 @@ pub struct Scheduler<'a> {
     readers: VecDeque<Reader>,
     /// The rows in the model's own type, and those that overflowed it.
     batches: [BatchCache; 2],
+    /// For each batch, the pass that was started ahead of its step.
+    flights: [Option<Flight>; 2],
+    /// What a request joins a batch with when nothing of its prompt has been read.
+    blank: Cache,
     prefixes: Prefixes,
     /// What the next step will return.
     updates: BTreeMap<RequestId, Update>,
@@ -95,6 +105,9 @@ impl<'a> Scheduler<'a> {
         options.check(model)?;
         let is_on_cpu = stream.device().kind() == DeviceKind::Cpu;
         let chunk = options.prefill_chunk.unwrap_or(if is_on_cpu { 128 } else { 1024 });
+        // A pass that proves to be one too many cannot be taken back out of a recurrent state.
+        let looks_ahead =
+            options.look_ahead.unwrap_or(!is_on_cpu) && !model.memory.contains(&Memory::Recurrent);
         let budget = Budget::new(model, &options, chunk)?;
         // Half of the range leaves room to add to a position.
         let most = options.context_length.min(model.config.context_length());
@@ -105,6 +118,7 @@ impl<'a> Scheduler<'a> {
             model,
             tokenizer,
             chunk,
+            looks_ahead,
             context_length,
             ends: model.config.eos_tokens.iter().copied().chain(tokenizer.end_tokens()).collect(),
             stats: SchedulerStats { memory_budget: budget.bytes, ..SchedulerStats::default() },
@@ -113,6 +127,8 @@ impl<'a> Scheduler<'a> {
             waiting: BTreeSet::new(),
             readers: VecDeque::new(),
             batches: [false, true].map(batch),
+            flights: [None, None],
+            blank: blank_cache(model)?,
             prefixes: Prefixes::default(),
             updates: BTreeMap::new(),
             next_id: 0,
@@ -151,9 +167,11 @@ impl<'a> Scheduler<'a> {
         let was_active = self.sequences.contains_key(&id);
         if was_active {
             self.on_own_stream(|this| {
+                this.keep_prefix(id);
                 this.requeue(id, false);
                 this.waiting.remove(&id);
                 this.sequences.remove(&id);
+                this.fit_prefixes();
             });
         }
         self.updates.remove(&id).is_some() || was_active
@@ -174,8 +192,9 @@ impl<'a> Scheduler<'a> {
                 let _ = release_freed_buffers();
             }
             this.steps += 1;
+            let left = this.board();
             (0..this.batches.len()).for_each(|batch| this.decode(batch));
-            this.prefill();
+            this.prefill(left);
             this.fit_budget();
         });
         std::mem::take(&mut self.updates).into_values().collect()
@@ -219,26 +238,6 @@ impl<'a> Scheduler<'a> {
         }
     }
 
-    /// The requests in the batches, each with the capacity of its row.
-    fn rows(&self) -> impl Iterator<Item = (RequestId, i32)> {
-        self.batches
-            .iter()
-            .flat_map(BatchCache::rows)
-            .map(|(row, capacity)| (RequestId(row), capacity))
-    }
-
-    fn running(&self) -> impl Iterator<Item = RequestId> {
-        self.readers.iter().map(|reader| reader.id).chain(self.rows().map(|(id, _)| id))
-    }
-
-    fn batch_of(&self, id: RequestId) -> usize {
-        self.sequences[&id].summary.is_widened.into()
-    }
-
-    fn has_row(&self, id: RequestId) -> bool {
-        self.rows().any(|(other, _)| other == id)
-    }
-
     /// Gives a request its next token, and returns whether it goes on.
     fn push(&mut self, id: RequestId, token: Token) -> Result<bool> {
         let sequence = self.sequences.get_mut(&id).expect("it is running");
@@ -247,56 +246,16 @@ impl<'a> Scheduler<'a> {
         Ok(!sequence.is_finished())
     }
 
-    /// Gives a row to a request that is nowhere else. `cache` has read all but its last token.
-    fn join(&mut self, id: RequestId, cache: &Cache) {
-        let spare_rows = self.spare_rows(id);
-        self.change_batch(self.batch_of(id), |batch| batch.join(id.0, cache, spare_rows));
-        if !self.has_row(id) {
-            self.waiting.insert(id);
-        }
-    }
-
-    /// Makes a request wait, and drops its caches. One that `is_spoilt` may have NaN in them.
-    fn requeue(&mut self, id: RequestId, is_spoilt: bool) {
-        self.readers.retain(|reader| reader.id != id);
-        if self.has_row(id) {
-            self.change_batch(self.batch_of(id), |batch| batch.remove(id.0, is_spoilt));
-        }
-        self.sequences.entry(id).and_modify(|sequence| sequence.draft_cache = None);
-        self.waiting.insert(id);
-    }
-
     /// Ends a request, and keeps what a good one has read for the next turn.
     fn end(&mut self, id: RequestId, outcome: Result<()>) {
-        if outcome.is_ok() && self.has_row(id) {
-            let batch = &self.batches[self.batch_of(id)];
-            if let Ok(cache) = batch.copy_out(id.0, &self.sequences[&id].text) {
-                self.prefixes.insert(self.model, cache);
-            }
+        if outcome.is_ok() {
+            self.keep_prefix(id);
         }
         self.requeue(id, false);
         self.waiting.remove(&id);
         let mut sequence = self.sequences.remove(&id).expect("it has yet to end");
         let update = self.updates.entry(id).or_insert_with(|| Update::new(id));
         update.outcome = Some(outcome.and_then(|()| sequence.finish(update)));
-    }
-
-    fn change_batch(&mut self, index: usize, change: impl FnOnce(&mut BatchCache) -> Result<()>) {
-        if change(&mut self.batches[index]).is_err() {
-            self.abandon(index);
-        }
-    }
-
-    /// Makes all rows of a failed batch wait. Reading each alone gives it a token or an error of its
-    /// own, so this cannot go on for ever.
-    fn abandon(&mut self, batch: usize) {
-        for (row, _) in self.batches[batch].rows() {
-            self.sequences.entry(RequestId(row)).and_modify(|sequence| sequence.draft_cache = None);
-            self.waiting.insert(RequestId(row));
-        }
-        self.batches[batch].clear();
-        // The likeliest cause is a lack of memory.
-        self.prefixes.shrink_to(0);
     }
 }
 

@@ -16,6 +16,7 @@ pub struct SchedulerOptions<'a> {
     pub(super) memory_budget: Option<usize>,
     pub(super) prefill_chunk: Option<usize>,
     pub(super) context_length: usize,
+    pub(super) look_ahead: Option<bool>,
     pub(super) draft_model: Option<&'a Model>,
     pub(super) prompt_lookup: bool,
     draft_tokens: usize,
@@ -29,6 +30,7 @@ impl<'a> SchedulerOptions<'a> {
             memory_budget: None,
             prefill_chunk: None,
             context_length: usize::MAX,
+            look_ahead: None,
             draft_model: None,
             prompt_lookup: false,
             draft_tokens: 3,
@@ -55,6 +57,13 @@ impl<'a> SchedulerOptions<'a> {
     /// Lowers the limit on the tokens of a prompt and its reply together.
     pub fn context_length(self, context_length: usize) -> Self {
         Self { context_length, ..self }
+    }
+
+    /// Starts each pass before the tokens of the last have been read, so that the device does not
+    /// wait for the host. A token then arrives up to one step later. The default is on for a GPU, and
+    /// off for the CPU. It has no effect on a model with recurrent layers.
+    pub fn look_ahead(self, look_ahead: bool) -> Self {
+        Self { look_ahead: Some(look_ahead), ..self }
     }
 
     /// Lets a smaller model with the same tokenizer guess tokens, which one step then checks.

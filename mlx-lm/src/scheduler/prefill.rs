@@ -1,4 +1,7 @@
 //! Starts waiting requests, and reads their prompts a chunk at a time.
+//!
+//! Where it can, a request *boards* its batch with its last chunk unread. The batch's next pass then
+//! reads that too, which saves a pass through the weights.
 
 use std::collections::BTreeSet;
 
@@ -14,6 +17,9 @@ use crate::generate::SNAPSHOT_MARGIN;
 const MAX_READERS: usize = 4;
 /// Fewer shared tokens are quicker to read twice than to keep.
 const MIN_SHARED: usize = 16;
+/// A batch's attention is made for few tokens in each row. Where the new tokens times all tokens come
+/// to more than this, a pass of their own is quicker.
+const MAX_BOARDING_PAIRS: usize = 1 << 20;
 
 /// A request whose text is being read into a cache of its own.
 pub(super) struct Reader {
@@ -24,12 +30,43 @@ pub(super) struct Reader {
 }
 
 impl Scheduler<'_> {
-    /// Reads up to one chunk of tokens, from one prompt or several.
-    pub(super) fn prefill(&mut self) {
-        let mut left = self.chunk;
+    /// Lets up to one chunk of tokens board, and returns how many fewer did.
+    pub(super) fn board(&mut self) -> usize {
+        let unread = self.rows().map(|(id, size)| self.sequences[&id].unread_prompt(size.len));
+        let mut left = self.chunk.saturating_sub(unread.sum());
         loop {
             self.admit();
-            let Some(Reader { id, cache, checkpoints }) = self.readers.front() else { return };
+            let count = self.readers.front().and_then(|reader| self.boarding_count(reader));
+            let Some(count) = count.filter(|&count| count <= left) else { return left };
+            left -= count;
+            let Reader { id, cache, .. } = self.readers.pop_front().expect("there is a reader");
+            self.sequences.entry(id).and_modify(|it| it.boarded_with = Some(cache.len()));
+            self.join(id, &if cache.is_empty() { self.blank.clone() } else { cache });
+        }
+    }
+
+    /// How many tokens a reader has left, if its batch can read them.
+    fn boarding_count(&self, reader: &Reader) -> Option<usize> {
+        let sequence = &self.sequences[&reader.id];
+        let (len, count) = (sequence.text.len(), sequence.text.len() - reader.cache.len());
+        let has_room = |kind: &Memory| match *kind {
+            Memory::Window(window) => len <= window as usize,
+            kind => kind != Memory::Recurrent,
+        };
+        let can_board = !sequence.is_suspect
+            && !sequence.summary.is_widened
+            && reader.checkpoints.is_empty()
+            && count <= self.chunk.min(MAX_BOARDING_PAIRS / len)
+            && self.model.memory.iter().all(has_room);
+        can_board.then_some(count)
+    }
+
+    /// Reads up to `left` tokens in passes of their own, from one prompt or several.
+    pub(super) fn prefill(&mut self, mut left: usize) {
+        loop {
+            self.admit();
+            let reader = self.readers.front().filter(|it| self.boarding_count(it).is_none());
+            let Some(Reader { id, cache, checkpoints }) = reader else { return };
             let stop = checkpoints.first().copied().unwrap_or(self.sequences[id].text.len());
             let (id, count) = (*id, self.chunk.min(stop - cache.len()));
             if count > left {
@@ -50,7 +87,7 @@ impl Scheduler<'_> {
             if self.readers.len() == MAX_READERS || running == self.options.max_rows {
                 return;
             }
-            if self.waits_for_a_reader(id) {
+            if self.waits_for_a_row(id) || self.waits_for_a_reader(id) {
                 continue;
             }
             let needed = self.committed().saturating_add(self.need_to_start(id));
@@ -65,14 +102,22 @@ impl Scheduler<'_> {
         }
     }
 
+    /// Whether a batch is about to read a start that this request shares.
+    fn waits_for_a_row(&self, id: RequestId) -> bool {
+        self.rows().any(|(other, _)| {
+            let (text, other) = (&self.sequences[&id].text, &self.sequences[&other]);
+            other.boarded_with.is_some_and(|read| common(text, &other.text) >= read + MIN_SHARED)
+        })
+    }
+
     /// Whether another request has yet to read a start that this one shares. If so, that one will
     /// keep a copy of its cache there.
     fn waits_for_a_reader(&mut self, id: RequestId) -> bool {
         let text = &self.sequences[&id].text;
         self.readers.iter_mut().any(|reader| {
             let other = &self.sequences[&reader.id].text;
-            let common = text.iter().zip(other).take_while(|(a, b)| a == b).count();
-            let shared = common.min(text.len().min(other.len()).saturating_sub(SNAPSHOT_MARGIN));
+            let most = text.len().min(other.len()).saturating_sub(SNAPSHOT_MARGIN);
+            let shared = common(text, other).min(most);
             if shared >= reader.cache.len() + MIN_SHARED {
                 reader.checkpoints.insert(shared);
             }
@@ -80,10 +125,24 @@ impl Scheduler<'_> {
         })
     }
 
+    /// [`Prefixes::find`](super::Prefixes::find), with what the running requests have read. A row is
+    /// copied only now that another request has a use for it.
+    fn find_prefix(&mut self, id: RequestId) -> Result<(Cache, usize)> {
+        let (text, is_wide) = (&self.sequences[&id].text, self.sequences[&id].summary.is_widened);
+        let found = self.prefixes.find(self.model, text, is_wide)?;
+        let rows = self.rows_in(self.batch_of(id)).map(|(other, _)| other);
+        let read = rows.filter(|other| self.sequences[other].boarded_with.is_none());
+        match read.map(|other| (common(text, &self.sequences[&other].text), other)).max() {
+            Some((shared, other)) if shared >= found.1 + MIN_SHARED => self.keep_prefix(other),
+            _ => return Ok(found),
+        }
+        self.prefixes.find(self.model, &self.sequences[&id].text, is_wide)
+    }
+
     fn start(&mut self, id: RequestId) -> Result<Reader> {
+        let (mut cache, longest) = self.find_prefix(id)?;
         let sequence = self.sequences.get_mut(&id).expect("it was waiting");
         let (text, summary) = (&sequence.text, &mut sequence.summary);
-        let (mut cache, longest) = self.prefixes.find(self.model, text, summary.is_widened)?;
         cache.final_len = text.len() as i32;
         if summary.generated_tokens == 0 {
             summary.cached_tokens = cache.len();
@@ -139,4 +198,9 @@ impl Scheduler<'_> {
         self.prefixes.insert(model, reader.cache);
         Ok(())
     }
+}
+
+/// How many tokens two texts start with that are the same.
+fn common(a: &[u32], b: &[u32]) -> usize {
+    a.iter().zip(b).take_while(|(a, b)| a == b).count()
 }

@@ -44,44 +44,71 @@ impl Draw<'_> {
 
 /// One token for each row of `logits`, or `None` where they are not finite.
 pub(super) fn sample(logits: &Array, draws: &[Draw<'_>]) -> Result<Vec<Option<Token>>> {
-    let logits = logits.astype(Dtype::Float32)?;
-    let (best, penalized) = (logits.max(-1)?, penalize(&logits, draws)?);
-    let mut groups: Vec<Vec<u32>> = Vec::new();
-    for (row, draw) in (0..).zip(draws) {
-        match groups.iter_mut().find(|rows| draws[rows[0] as usize].settings() == draw.settings()) {
-            Some(rows) => rows.push(row),
-            None => groups.push(vec![row]),
-        }
-    }
-    let choose_in = |rows: &Vec<u32>| {
-        let own = |all: &Array| match groups.len() {
-            1 => Ok(all.clone()),
-            _ => all.take(&Array::from_slice(rows, rows.len())?, 0),
-        };
-        let draws: Vec<_> = rows.iter().map(|&row| &draws[row as usize]).collect();
-        let ids = choose(own(&penalized)?, &draws)?;
-        let scores = draws[0].logprobs.map(|top| score(&own(&logits)?, &ids, top)).transpose()?;
-        Ok((ids, scores))
-    };
-    let choices = groups.iter().map(choose_in).collect::<Result<Vec<_>>>()?;
-    eval((&best, &choices))?;
+    Sampling::start(logits, draws)?.finish()
+}
 
-    let (best, mut tokens) = (best.to_vec::<f32>()?, vec![None; draws.len()]);
-    for (rows, (ids, scores)) in groups.iter().zip(choices) {
-        let scores = scores.map(|(ids, logprobs)| -> Result<Vec<_>> {
-            Ok(ids.to_vec::<u32>()?.into_iter().zip(logprobs.to_vec::<f32>()?).collect())
-        });
-        let scores = scores.transpose()?.unwrap_or_default();
-        let mut scores = scores.chunks((scores.len() / rows.len()).max(1));
-        for (&row, id) in rows.iter().zip(ids.to_vec::<u32>()?) {
-            let (own, top) = scores.next().and_then(<[_]>::split_first).unzip();
-            let mut top_logprobs = top.unwrap_or_default().to_vec();
-            top_logprobs.sort_by(|a, b| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0)));
-            let token = Token { id, logprob: own.map(|own| own.1), top_logprobs };
-            tokens[row as usize] = best[row as usize].is_finite().then_some(token);
+/// [`sample`], while it is being computed.
+pub(super) struct Sampling {
+    /// The chosen tokens, `[rows]`.
+    pub ids: Array,
+    /// The greatest of each row's logits.
+    best: Array,
+    /// The rows that report log-probabilities, with what [`score`] gives for them.
+    scores: Vec<(Vec<u32>, (Array, Array))>,
+}
+
+impl Sampling {
+    pub fn start(logits: &Array, draws: &[Draw<'_>]) -> Result<Self> {
+        let logits = logits.astype(Dtype::Float32)?;
+        let (best, penalized) = (logits.max(-1)?, penalize(&logits, draws)?);
+        let mut groups: Vec<Vec<u32>> = Vec::new();
+        for (row, draw) in (0..).zip(draws) {
+            let is_like =
+                |rows: &&mut Vec<u32>| draws[rows[0] as usize].settings() == draw.settings();
+            match groups.iter_mut().find(is_like) {
+                Some(rows) => rows.push(row),
+                None => groups.push(vec![row]),
+            }
         }
+        let (mut chosen, mut scores, mut order) = (Vec::new(), Vec::new(), vec![0; draws.len()]);
+        groups.iter().flatten().zip(0..).for_each(|(&row, place)| order[row as usize] = place);
+        for rows in groups {
+            let draws: Vec<_> = rows.iter().map(|&row| &draws[row as usize]).collect();
+            let ids = choose(pick(&penalized, &rows)?, &draws)?;
+            if let Some(top) = draws[0].logprobs {
+                let score = score(&pick(&logits, &rows)?, &ids, top)?;
+                scores.push((rows, score));
+            }
+            chosen.push(ids);
+        }
+        let ids = pick(&ops::concatenate(chosen, 0)?, &order)?.squeeze(1)?;
+        async_eval((&ids, &best, &Vec::from_iter(scores.iter().map(|(_, score)| score.clone()))))?;
+        Ok(Self { ids, best, scores })
     }
-    Ok(tokens)
+
+    pub fn finish(self) -> Result<Vec<Option<Token>>> {
+        let plain = |id| Token { id, logprob: None, top_logprobs: Vec::new() };
+        let mut tokens: Vec<_> = self.ids.to_vec::<u32>()?.into_iter().map(plain).collect();
+        for (rows, (ids, logprobs)) in self.scores {
+            let scores = ids.to_vec::<u32>()?.into_iter().zip(logprobs.to_vec::<f32>()?);
+            let scores: Vec<_> = scores.collect();
+            for (&row, scores) in rows.iter().zip(scores.chunks(scores.len() / rows.len())) {
+                let token = &mut tokens[row as usize];
+                (token.logprob, token.top_logprobs) = (Some(scores[0].1), scores[1..].to_vec());
+                token.top_logprobs.sort_by(|a, b| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0)));
+            }
+        }
+        let tokens = tokens.into_iter().zip(self.best.to_vec::<f32>()?);
+        Ok(tokens.map(|(token, best)| best.is_finite().then_some(token)).collect())
+    }
+}
+
+/// Some rows of `all`. It adds no operation if they are all of them, in order.
+pub(super) fn pick(all: &Array, rows: &[u32]) -> Result<Array> {
+    if rows.iter().copied().eq(0..all.dim(0)? as u32) {
+        return Ok(all.clone());
+    }
+    all.take(&Array::from_slice(rows, rows.len())?, 0)
 }
 
 fn penalize(logits: &Array, draws: &[Draw<'_>]) -> Result<Array> {

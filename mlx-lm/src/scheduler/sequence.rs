@@ -19,6 +19,10 @@ pub(super) struct Sequence<'a> {
     pub summary: Summary,
     /// What the draft model has read.
     pub draft_cache: Option<Cache>,
+    /// Until the batch has read its prompt: how many of the tokens it came to its row with.
+    pub boarded_with: Option<usize>,
+    /// Whether it was part of a pass that failed, and so has to be read alone.
+    pub is_suspect: bool,
     options: GenerateOptions,
     penalties: Penalties,
     constraint: Option<Constraint>,
@@ -74,6 +78,8 @@ impl<'a> Sequence<'a> {
             text: prompt,
             summary,
             draft_cache: None,
+            boarded_with: None,
+            is_suspect: false,
             options,
             penalties,
             constraint,
@@ -89,6 +95,11 @@ impl<'a> Sequence<'a> {
     /// How many more tokens the reply may have.
     pub fn room(&self) -> usize {
         self.limit.0 - self.summary.generated_tokens
+    }
+
+    /// How many tokens of its prompt are still to go into a row of `len` positions.
+    pub fn unread_prompt(&self, len: i32) -> usize {
+        self.boarded_with.map_or(0, |_| self.text.len().saturating_sub(len as usize))
     }
 
     pub fn is_finished(&self) -> bool {
@@ -130,6 +141,7 @@ impl<'a> Sequence<'a> {
     pub fn push(&mut self, token: Token, ends: &[u32], update: &mut Update) -> Result<()> {
         let id = token.id;
         self.text.push(id);
+        (self.boarded_with, self.is_suspect) = (None, false);
         self.summary.time_to_first_token.get_or_insert(self.submitted.elapsed());
         if ends.contains(&id) && (!self.options.ignore_eos || self.constraint.is_some()) {
             self.summary.finish_reason = Some(FinishReason::EndOfText);

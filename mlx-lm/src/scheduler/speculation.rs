@@ -19,15 +19,20 @@ const MIN_MATCH: usize = 3;
 const MAX_MATCH: usize = 16;
 
 impl Scheduler<'_> {
-    /// Guesses at what follows a request's text, in a batch of `rows`.
-    pub(super) fn guess(&mut self, id: RequestId, rows: usize) -> Vec<u32> {
+    /// Whether a batch of this many rows checks guesses.
+    pub(super) fn speculates(&self, rows: usize) -> bool {
+        self.options.max_drafts() > 0 && rows <= MAX_ROWS
+    }
+
+    /// Guesses at what follows a request's text.
+    pub(super) fn guess(&mut self, id: RequestId) -> Vec<u32> {
         let sequence = self.sequences.get_mut(&id).expect("it is running");
         let (model, len) = (self.model, sequence.text.len());
         let most = self.options.max_drafts().min(sequence.room() - 1);
         let encodes_alike =
             |more: &usize| model.is_long((len + more) as i32) == model.is_long(len as i32);
         let count = (1..=most).take_while(encodes_alike).count();
-        if count == 0 || rows > MAX_ROWS {
+        if count == 0 || sequence.boarded_with.is_some() {
             return Vec::new();
         }
         let found = if self.options.prompt_lookup { look_up(&sequence.text, count) } else { &[] };

@@ -117,6 +117,15 @@ options! {
     }
 }
 
+impl AttentionOptions<'_> {
+    /// Whether nothing but the mask changes the scaled scores.
+    #[doc(hidden)]
+    pub fn is_plain(&self) -> bool {
+        let Self { mask: _, alibi_slopes, softcap, sinks } = self;
+        alibi_slopes.is_none() && softcap.is_none() && sinks.is_none()
+    }
+}
+
 /// [`fast::scaled_dot_product_attention`] with ALiBi and logit soft-capping. The values may differ in
 /// width from the keys.
 ///

@@ -4,8 +4,8 @@ use mlx_rs::nn::{RmsNorm, Rope, RopeOptions};
 use mlx_rs::prelude::*;
 
 use super::{Samples, check, has_kernels, wide};
+use crate::cuda::Float;
 use crate::fused::attention::{Attention, Past, Settings};
-use crate::fused::source::Float;
 
 /// The output heads, and the recent positions with the new one.
 fn reference(settings: Settings, qkv: &Array, past: &Past) -> mlx_rs::Result<(Array, Array)> {

@@ -6,6 +6,7 @@ mod support;
 mod attention;
 mod decoding;
 mod interpreter;
+mod pool;
 mod products;
 
 use anyhow::{Result, ensure};

@@ -4,9 +4,9 @@ use mlx_rs::ops::{Quantization, QuantizationMode};
 use mlx_rs::prelude::*;
 
 use super::{Samples, check, has_kernels, wide};
+use crate::cuda::Float;
 use crate::fused::layout::Layout;
 use crate::fused::products::{Matrix, Product, Recipe};
-use crate::fused::source::Float;
 
 /// The same values, one element into a buffer.
 fn misaligned(array: &Array) -> mlx_rs::Result<Array> {

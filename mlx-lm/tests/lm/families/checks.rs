@@ -1,14 +1,14 @@
 //! Each check takes the name of a folder in tests/data/lm/families.
 
 use mlx_lm::lora::{self, Dataset, TrainOptions};
-use mlx_lm::{LoadOptions, Model, SchedulerOptions, Source, quantize, verify};
+use mlx_lm::{LoadOptions, Model, Source, quantize, verify};
 use mlx_rs::compare::CompareOptions;
 use mlx_rs::ops::Quantization;
 use mlx_rs::prelude::*;
 use mlx_rs::{assert_close, tree};
 
 use crate::fixtures::{self, exactly, generate, path, tight, tokenizer};
-use crate::scheduler::{Harness, greedy};
+use crate::scheduler::{Harness, both_ways, greedy};
 
 const PREFIXES: [usize; 3] = [1, 9, 66];
 
@@ -74,8 +74,8 @@ pub fn a_padded_batch_matches_each_row_alone(name: &str) -> Result<()> {
 
 pub fn scheduled_requests_match_pytorch(name: &str) -> Result<()> {
     let (model, prompt) = (model(name), prompt(name));
-    for chunk in [7, 1024] {
-        let mut harness = Harness::new(&model, SchedulerOptions::new().prefill_chunk(chunk));
+    for (chunk, options) in both_ways([7, 1024]) {
+        let mut harness = Harness::new(&model, options.prefill_chunk(chunk));
         // The second time, each goes on from what the first left.
         for order in [[0, 2, 1], [2, 1, 0]] {
             let replies = harness.run_all(order.map(|row| greedy(&prompt[..PREFIXES[row]], 12)));

@@ -5,7 +5,7 @@ use mlx_lm::{
 };
 use mlx_rs::prelude::*;
 
-use super::{Harness, TOKENIZER, alone, greedy, random_tokens};
+use super::{Harness, TOKENIZER, alone, both_ways, greedy, random_tokens};
 use crate::fixtures::{Copy, exactly, generate, model, prompt, reference_tokens, tokenizer};
 use crate::support::assert_error;
 
@@ -21,9 +21,9 @@ pub const KINDS: [&str; 6] = [
 
 #[test]
 fn random_traffic_changes_no_reply() {
-    for (seed, name) in (0..).zip(KINDS) {
+    for (seed, (name, options)) in (0..).zip(both_ways(KINDS)) {
         let (model, mut random) = (model(name), fastrand::Rng::with_seed(seed));
-        let options = SchedulerOptions::new().max_rows(6).prefill_chunk(random.usize(8..60));
+        let options = options.max_rows(6).prefill_chunk(random.usize(8..60));
         let (mut harness, mut requests) = (Harness::new(&model, options), Vec::new());
         for index in 0..16 {
             let mut prompt = random_tokens(random.u64(..3), random.usize(..70));
@@ -59,10 +59,10 @@ fn random_traffic_changes_no_reply() {
 fn rows_of_very_different_lengths_grow_side_by_side() {
     // The first two outgrow their rows, and the third is too long to share their buffers.
     let sizes = [(150, 130), (185, 90), (2100, 40), (3, 100)];
-    for name in ["families/gemma4", "families/lfm2"] {
+    for (name, options) in both_ways(["families/gemma4", "families/lfm2"]) {
         let (model, prompts) = (model(name), sizes.map(|(length, _)| random_tokens(1, length)));
         let requests = prompts.iter().zip(sizes).map(|(prompt, (_, count))| greedy(prompt, count));
-        let replies = Harness::new(&model, ()).run_all(requests);
+        let replies = Harness::new(&model, options).run_all(requests);
         for ((prompt, (_, count)), reply) in prompts.iter().zip(sizes).zip(replies) {
             assert_eq!(reply.ids(), generate(&model, prompt, exactly(count)), "{name}");
         }
@@ -70,9 +70,24 @@ fn rows_of_very_different_lengths_grow_side_by_side() {
 }
 
 #[test]
+fn rows_stay_whole_while_others_leave_gaps_between_them() {
+    for (name, options) in both_ways(["llama3", "gemma3", "families/lfm2"]) {
+        let (model, mut random) = (model(name), fastrand::Rng::with_seed(1));
+        let request = |seed| greedy(&random_tokens(seed, random.usize(1..14)), random.usize(2..24));
+        let requests: Vec<_> = (0..26).map(request).collect();
+        let replies = Harness::new(&model, options.max_rows(20)).run_all(requests.clone());
+        for (request, reply) in requests.iter().zip(replies) {
+            let expected = generate(&model, request.prompt(), exactly(reply.tokens.len()));
+            assert_eq!(reply.ids(), expected, "{name}");
+        }
+    }
+}
+
+#[test]
 fn a_long_prompt_holds_up_neither_a_reply_nor_a_short_prompt() {
     let model = model("llama3");
-    let mut harness = Harness::new(&model, SchedulerOptions::new().prefill_chunk(30));
+    let mut harness =
+        Harness::new(&model, SchedulerOptions::new().prefill_chunk(30).look_ahead(false));
     let running = harness.submit(greedy(&prompt(), 100));
     harness.step();
     let long = harness.submit(greedy(&random_tokens(1, 900), 1));
@@ -104,9 +119,9 @@ fn a_cancelled_request_frees_its_row_at_once() {
 
 #[test]
 fn prefixes_are_reused_whatever_a_model_remembers() {
-    for name in KINDS {
+    for (name, options) in both_ways(KINDS) {
         let (model, system) = (model(name), random_tokens(0, 500));
-        let mut harness = Harness::new(&model, ());
+        let mut harness = Harness::new(&model, options);
         let mut run = |prompt: &[u32]| {
             let reply = harness.run(greedy(prompt, 10));
             assert_eq!(reply.ids(), generate(&model, prompt, exactly(10)), "{name}");
@@ -125,14 +140,35 @@ fn prefixes_are_reused_whatever_a_model_remembers() {
 
 #[test]
 fn requests_that_come_together_read_their_shared_start_once() {
-    for name in KINDS {
+    for (name, options) in both_ways(KINDS) {
         let (model, system) = (model(name), random_tokens(0, 200));
         let prompts = [1, 2, 1, 3].map(|seed| [&system[..], &random_tokens(seed, 30)].concat());
-        let replies = Harness::new(&model, ()).run_all(prompts.iter().map(|all| greedy(all, 6)));
+        let replies =
+            Harness::new(&model, options).run_all(prompts.iter().map(|all| greedy(all, 6)));
         for (index, (prompt, reply)) in prompts.iter().zip(replies).enumerate() {
             assert_eq!(reply.ids(), generate(&model, prompt, exactly(6)), "{name}");
             assert!(index == 0 || reply.summary().cached_tokens() >= 200, "{name} {index}");
         }
+    }
+}
+
+#[test]
+fn a_request_shares_its_start_from_when_it_arrives_until_after_it_is_cancelled() {
+    let (model, system) = (model("llama3"), random_tokens(0, 60));
+    let prompts = [1, 2].map(|seed| [&system[..], &random_tokens(seed, 30)].concat());
+    let cases = [(1, false), (2, false), (3, false), (6, false), (6, true)];
+    for ((steps, is_cancelled), options) in both_ways(cases) {
+        let mut harness = Harness::new(&model, options);
+        harness.submit(greedy(&prompt(), 20));
+        harness.step();
+        let first = harness.submit(greedy(&prompts[0], 20));
+        (0..steps).for_each(|_| harness.step());
+        if is_cancelled {
+            harness.scheduler.cancel(first);
+        }
+        let reply = harness.run(greedy(&prompts[1], 6));
+        assert_eq!(reply.ids(), generate(&model, &prompts[1], exactly(6)));
+        assert_eq!(reply.summary().cached_tokens(), 60, "after {steps} steps");
     }
 }
 
@@ -149,11 +185,12 @@ fn a_reply_ends_as_it_does_in_generate() -> Result<()> {
         (random_tokens(0, 1020), exactly(99), FinishReason::ContextFull),
         (random_tokens(0, 1024), exactly(99), FinishReason::ContextFull),
     ];
-    for (prompt, options, reason) in cases {
-        let reply = alone(&model, &Request::new(prompt.clone()).options(options.clone()));
-        let mut expected = model.generate(&prompt, options)?.text(&TOKENIZER);
+    for ((prompt, options, reason), way) in both_ways(&cases) {
+        let request = Request::new(prompt.clone()).options(options.clone());
+        let reply = Harness::new(&model, way).run(request);
+        let mut expected = model.generate(prompt, options.clone())?.text(&TOKENIZER);
         assert_eq!(reply.text(), expected.by_ref().collect::<Result<String>>()?);
-        assert_eq!(reply.summary().finish_reason(), Some(reason));
+        assert_eq!(reply.summary().finish_reason(), Some(*reason));
         assert_eq!(reply.summary().generated_tokens(), expected.summary().generated_tokens());
     }
     let ended = alone(&model, &Request::new(prompt()).logit_bias(2, 100.0));

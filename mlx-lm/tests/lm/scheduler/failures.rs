@@ -13,6 +13,12 @@ const BAD: u32 = 0;
 
 /// Runs requests that never see `BAD` before, beside and after ones that do.
 fn assert_isolated(model: &Model, options: SchedulerOptions<'_>, cause: &str) {
+    for is_on in [false, true] {
+        assert_isolated_with(model, options.clone().look_ahead(is_on), cause);
+    }
+}
+
+fn assert_isolated_with(model: &Model, options: SchedulerOptions<'_>, cause: &str) {
     let mut harness = Harness::new(model, options.max_rows(4));
     let request = |seed: u64| match seed {
         1 => greedy(&[5, BAD, 6], 9),

@@ -4,7 +4,7 @@ use mlx_lm::{FinishReason, Request, SchedulerOptions};
 use mlx_rs::memory;
 
 use super::batching::KINDS;
-use super::{Harness, greedy, random_tokens};
+use super::{Harness, both_ways, greedy, random_tokens};
 use crate::fixtures::{exactly, generate, model};
 use crate::support::{assert_error, isolated};
 
@@ -18,10 +18,9 @@ fn budget_for(model: &mlx_lm::Model) -> usize {
 
 #[test]
 fn requests_that_do_not_fit_wait_and_lose_nothing() {
-    for name in ["llama3", "families/lfm2"] {
+    for (name, options) in both_ways(["llama3", "families/lfm2"]) {
         let model = model(name);
-        let mut harness =
-            Harness::new(&model, SchedulerOptions::new().memory_budget(budget_for(&model)));
+        let mut harness = Harness::new(&model, options.memory_budget(budget_for(&model)));
         let prompts = [1, 2, 3, 4].map(|seed| random_tokens(seed, 20));
         let ids = prompts.each_ref().map(|prompt| harness.submit(greedy(prompt, 250)));
         (0..10).for_each(|_| harness.step());
@@ -56,9 +55,9 @@ fn the_prefix_that_was_used_longest_ago_goes_first() {
     let options = SchedulerOptions::new().memory_budget(budget_for(&model));
     let mut harness = Harness::new(&model, options);
     let mut cached =
-        |seed| harness.run(greedy(&random_tokens(seed, 100), 1)).summary().cached_tokens();
+        |seed| harness.run(greedy(&random_tokens(seed, 256), 1)).summary().cached_tokens();
     // Each takes a quarter of the budget.
-    assert_eq!([1, 2, 3, 4, 1, 5, 1, 2].map(&mut cached), [0, 0, 0, 0, 99, 0, 99, 0]);
+    assert_eq!([1, 2, 3, 4, 1, 5, 1, 2].map(&mut cached), [0, 0, 0, 0, 255, 0, 255, 0]);
 }
 
 #[test]

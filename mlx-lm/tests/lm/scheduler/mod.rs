@@ -4,6 +4,7 @@ mod batching;
 mod constraints;
 mod failures;
 mod memory;
+mod passes;
 mod sampling;
 mod speculation;
 
@@ -105,7 +106,15 @@ impl<'a> Harness<'a> {
 
 /// The reply of a scheduler that has never had another request.
 pub fn alone(model: &Model, request: &Request) -> Reply {
-    Harness::new(model, ()).run(request.clone())
+    Harness::new(model, SchedulerOptions::new().look_ahead(false)).run(request.clone())
+}
+
+/// Each of `cases` with the options of a scheduler that does not look ahead, and of one that does.
+pub fn both_ways<T: Copy>(
+    cases: impl IntoIterator<Item = T>,
+) -> impl Iterator<Item = (T, SchedulerOptions<'static>)> {
+    let options = |is_on| SchedulerOptions::new().look_ahead(is_on);
+    cases.into_iter().flat_map(move |case| [false, true].map(|is_on| (case, options(is_on))))
 }
 
 /// Exactly `count` greedy tokens.

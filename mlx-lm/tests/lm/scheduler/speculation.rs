@@ -25,7 +25,7 @@ fn any_draft_leaves_every_reply_as_it_was() -> Result<()> {
         let new = || SchedulerOptions::new().prefill_chunk(32);
         for (options, is_good) in [
             (new().draft_model(&model).draft_tokens(9), true),
-            (new().draft_model(&other).prompt_lookup(true), false),
+            (new().draft_model(&other).prompt_lookup(true).look_ahead(true), false),
         ] {
             let mut harness = Harness::new(&model, options);
             for (reply, expected) in harness.run_all(requests.clone()).iter().zip(&expected) {

@@ -1,21 +1,33 @@
-//! Puts the CUDA source of a kernel together, and passes numbers to it.
+//! What our CUDA kernels share: how their source is put together, and how numbers reach them.
+
+use std::env;
 
 use mlx_rs::fast::{CudaKernelOptions, CustomKernel};
 use mlx_rs::{Array, Dtype, Result};
 
+use crate::device::is_on_cuda;
+
+/// The device code of an attention's softmax.
+pub(crate) const SOFTMAX: &str = include_str!("softmax.cuh");
+
 /// The kernels read memory in packets of this many bytes.
-pub(super) const PACKET_BYTES: i32 = 16;
+pub(crate) const PACKET_BYTES: i32 = 16;
+
+/// Whether the current device is CUDA's, and the user has not asked for MLX's own kernels.
+pub(crate) fn is_enabled() -> bool {
+    is_on_cuda() && env::var_os("MLX_RS_CUDA_KERNELS").is_none_or(|choice| choice != "stock")
+}
 
 /// A float type that the kernels can compute with.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) struct Float {
-    pub(super) dtype: Dtype,
-    pub(super) bytes: i32,
+pub(crate) struct Float {
+    pub(crate) dtype: Dtype,
+    pub(crate) bytes: i32,
     cuda_name: &'static str,
 }
 
 impl Float {
-    pub(super) fn of(dtype: Dtype) -> Option<Self> {
+    pub(crate) fn of(dtype: Dtype) -> Option<Self> {
         let (bytes, cuda_name) = match dtype {
             Dtype::Bfloat16 => (2, "__nv_bfloat16"),
             Dtype::Float16 => (2, "__half"),
@@ -24,19 +36,25 @@ impl Float {
         };
         Some(Self { dtype, bytes, cuda_name })
     }
+
+    /// Whether [`SOFTMAX`] can take heads of this size: at most a warp's lanes, a packet to each.
+    pub(crate) fn suits_head(self, head_dim: i32) -> bool {
+        let per_packet = PACKET_BYTES / self.bytes;
+        (1..=32 * per_packet).contains(&head_dim) && head_dim % per_packet == 0
+    }
 }
 
-/// What goes before a kernel's body: constants and one of the files in `cuda/`, in namespace `fused`.
-pub(super) struct Header(String);
+/// What goes before a kernel's body: constants and device code, in namespace `fused`.
+pub(crate) struct Header(String);
 
 impl Header {
-    pub(super) fn new(float: Float, constants: &[(&str, i32)], file: &str) -> Self {
+    pub(crate) fn new(float: Float, constants: &[(&str, i32)], files: &[&str]) -> Self {
         let mut text = format!("namespace fused {{\nusing T = {};\n", float.cuda_name);
         for (name, value) in constants {
             text += &format!("constexpr int {name} = {value};\n");
         }
         // MLX copies and hashes the source at every launch, so only the code goes in.
-        for line in include_str!("cuda/common.cuh").lines().chain(file.lines()) {
+        for line in [include_str!("common.cuh")].iter().chain(files).flat_map(|file| file.lines()) {
             let code = line.split_once("//").map_or(line, |(code, _comment)| code).trim();
             if !code.is_empty() {
                 text.extend([code, "\n"]);
@@ -45,7 +63,7 @@ impl Header {
         Self(text + "}\n")
     }
 
-    pub(super) fn kernel(
+    pub(crate) fn kernel(
         &self,
         name: &str,
         inputs: &[&str],
@@ -57,22 +75,22 @@ impl Header {
 }
 
 /// A CUDA expression for exactly this number, finite or not.
-pub(super) fn literal(value: f32) -> String {
+pub(crate) fn literal(value: f32) -> String {
     format!("__uint_as_float({}u)", value.to_bits())
 }
 
 /// Stands in for an input that a launch does not use.
-pub(super) fn absent(dtype: Dtype) -> Result<Array> {
+pub(crate) fn absent(dtype: Dtype) -> Result<Array> {
     Array::from_bytes(&[], [0], dtype)
 }
 
 /// An input from which a kernel reads `values` as `NAME_shape[1]`, `NAME_shape[2]` and so on.
 ///
 /// Shapes arrive as kernel arguments. An element would have to be fetched from the host's memory.
-pub(super) fn numbers(values: &[i32]) -> Result<Array> {
+pub(crate) fn numbers(values: &[i32]) -> Result<Array> {
     Array::from_bytes(&[], &[&[0], values].concat()[..], Dtype::Int32)
 }
 
-pub(super) fn is(array: &Array, shape: &[i32], dtype: Dtype) -> bool {
+pub(crate) fn is(array: &Array, shape: &[i32], dtype: Dtype) -> bool {
     array.shape() == shape && array.dtype() == dtype
 }

@@ -1,0 +1,120 @@
+//! A batch's cache during one pass.
+//!
+//! The model takes such a pass as `[tokens, 1]`, so a text can bring any number of tokens without
+//! padding. Only attention needs to know which of them belong together.
+
+use std::ops::Range;
+
+use mlx_rs::prelude::*;
+
+use super::kernel::Kernels;
+use super::layout::{Layout, Span};
+use super::pool::{Pool, both};
+use crate::cuda;
+
+/// One attention call: from the queries to the keys and values, under a mask.
+pub(crate) trait Attend: Fn(&Array, &[Array; 2], Mask<'_>) -> Result<Array> {}
+
+impl<F: Fn(&Array, &[Array; 2], Mask<'_>) -> Result<Array>> Attend for F {}
+
+pub(crate) struct BatchPass<'a> {
+    shares: Vec<Share<'a>>,
+    states: &'a mut [Vec<Array>],
+    kernels: Option<&'a mut Kernels>,
+    /// Each token's position.
+    pub offsets: Array,
+}
+
+/// One pool's share of a pass.
+struct Share<'a> {
+    pool: &'a mut Pool,
+    spans: Vec<Span>,
+    tokens: Range<i32>,
+    /// One for each window that has been used.
+    layouts: Vec<(Option<i32>, Layout)>,
+}
+
+impl<'a> BatchPass<'a> {
+    pub(super) fn new(
+        pools: Vec<(&'a mut Pool, Vec<Span>)>,
+        states: &'a mut [Vec<Array>],
+        kernels: &'a mut Kernels,
+    ) -> Result<Self> {
+        let (mut shares, mut offsets) = (Vec::new(), Vec::new());
+        for (pool, spans) in pools.into_iter().filter(|(_, spans)| !spans.is_empty()) {
+            let start = offsets.len() as i32;
+            offsets.extend(spans.iter().flat_map(Span::positions));
+            let tokens = start..offsets.len() as i32;
+            shares.push(Share { pool, spans, tokens, layouts: Vec::new() });
+        }
+        let offsets = Array::from_slice(&offsets, offsets.len())?;
+        Ok(Self { shares, states, kernels: cuda::is_enabled().then_some(kernels), offsets })
+    }
+
+    pub fn state(&mut self, block: usize) -> &mut Vec<Array> {
+        &mut self.states[block]
+    }
+
+    /// Adds every token's keys and values to a block.
+    pub fn append(&mut self, block: usize, new: [Array; 2]) -> Result<()> {
+        for share in &mut self.shares {
+            let own = both(&new, |all| tokens_of(all, share.tokens.clone()))?;
+            let (pool, layout) = share.layout(block)?;
+            pool.append(block, layout, own)?;
+        }
+        Ok(())
+    }
+
+    /// Attends from every token to what it may see in a block. If `attend` does no more than scale
+    /// its scores by `plain_scale`, a kernel may take its place.
+    pub fn attend(
+        &mut self,
+        block: usize,
+        queries: &Array,
+        plain_scale: Option<f32>,
+        attend: impl Attend,
+    ) -> Result<Array> {
+        let mut results = Vec::new();
+        for share in &mut self.shares {
+            let mut tokens = share.tokens.clone();
+            let (pool, layout) = share.layout(block)?;
+            if let Some((kernels, scale)) = self.kernels.as_deref_mut().zip(plain_scale) {
+                let own = tokens_of(queries, tokens.clone())?;
+                if let Some(result) = pool.attend(block, layout, kernels, &own, scale)? {
+                    results.push(result);
+                    continue;
+                }
+            }
+            for part in layout.parts()? {
+                let (rows, count) = (part.rows.len() as i32, part.count);
+                let own = tokens_of(queries, tokens.start..tokens.start + rows * count)?;
+                tokens.start += rows * count;
+                let visible = pool.visible(block, part)?;
+                results.push(if count == 1 {
+                    attend(&own, &visible, part.mask())?
+                } else {
+                    let by_row = own.squeeze(2)?.unflatten(0, [rows, count])?.swapaxes(1, 2)?;
+                    let result = attend(&by_row, &visible, part.mask())?;
+                    result.swapaxes(1, 2)?.flatten(0, 1)?.expand_dims(2)?
+                });
+            }
+        }
+        if results.len() == 1 { Ok(results.remove(0)) } else { ops::concatenate(results, 0) }
+    }
+}
+
+impl Share<'_> {
+    fn layout(&mut self, block: usize) -> Result<(&mut Pool, &mut Layout)> {
+        let ring = self.pool.ring(block)?;
+        let known = self.layouts.iter().position(|(window, _)| *window == ring.window);
+        if known.is_none() {
+            self.layouts.push((ring.window, Layout::new(ring, &self.spans)?));
+        }
+        let index = known.unwrap_or(self.layouts.len() - 1);
+        Ok((self.pool, &mut self.layouts[index].1))
+    }
+}
+
+fn tokens_of(all: &Array, tokens: Range<i32>) -> Result<Array> {
+    if tokens.len() == all.dim(0)? as usize { Ok(all.clone()) } else { all.get(tokens) }
+}

@@ -1,0 +1,81 @@
+//! Starts one pass of a batch through the model.
+
+use mlx_rs::prelude::*;
+
+use super::sampler::pick;
+use super::{RequestId, Scheduler};
+
+/// A pass that has been started, and whose tokens have yet to be chosen.
+pub(super) struct Flight {
+    pub plans: Vec<Plan>,
+    pub logits: Array,
+}
+
+/// One request's part in a pass.
+pub(super) struct Plan {
+    pub id: RequestId,
+    /// Guesses at the tokens that follow its last.
+    pub drafts: Vec<u32>,
+    /// The row of the logits that follows its last token. Those that follow its guesses come next.
+    pub first: u32,
+}
+
+/// The tokens of the last pass, which are still on the device: one for each plan.
+pub(super) type Pending<'a> = (&'a [Plan], &'a Array);
+
+impl Flight {
+    /// Forgets a request that has left. It is `None` if that was the last.
+    pub fn without(mut self, id: RequestId) -> Option<Self> {
+        self.plans.retain(|plan| plan.id != id);
+        (!self.plans.is_empty()).then_some(self)
+    }
+}
+
+impl Scheduler<'_> {
+    /// Starts a pass of all the tokens that the rows have not read, if there are any.
+    pub(super) fn launch(
+        &mut self,
+        batch: usize,
+        pending: Option<Pending<'_>>,
+    ) -> Result<Option<Flight>> {
+        let rows: Vec<_> = self.rows_in(batch).collect();
+        let (earlier, chosen) = pending.unzip();
+        let earlier = earlier.unwrap_or_default();
+        // `order` numbers the tokens as they are in `chosen` and then in `known`.
+        let (mut known, mut order, mut lengths) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut plans, mut counts, mut outputs) = (Vec::new(), Vec::new(), Vec::new());
+        for &(id, size) in &rows {
+            let drafts = if self.speculates(rows.len()) { self.guess(id) } else { Vec::new() };
+            let (sequence, start) = (&self.sequences[&id], order.len());
+            if let Some(index) = earlier.iter().position(|plan| plan.id == id) {
+                order.extend((sequence.room() > 1).then_some(index as u32));
+            }
+            for &token in sequence.text[size.len as usize..].iter().chain(&drafts) {
+                order.push((earlier.len() + known.len()) as u32);
+                known.push(token);
+            }
+            let count = (order.len() - start) as i32;
+            counts.push(count);
+            lengths.resize(order.len(), size.len + count);
+            if count > 0 {
+                let first = outputs.len() as u32;
+                outputs.extend((order.len() - 1 - drafts.len()) as u32..order.len() as u32);
+                plans.push(Plan { id, drafts, first });
+            }
+        }
+        if plans.is_empty() {
+            return Ok(None);
+        }
+        let known =
+            (!known.is_empty()).then(|| Array::from_slice(&known, known.len())).transpose()?;
+        let tokens = pick(&ops::concatenate(chosen.into_iter().chain(&known), 0)?, &order)?;
+        let batch = &mut self.batches[batch];
+        let hidden = self.model.step(&tokens, &counts, lengths, batch)?;
+        let logits = self.model.head(&pick(&hidden, &outputs)?)?;
+        async_eval(&logits)?;
+        for (plan, count) in plans.iter().zip(counts.into_iter().filter(|&count| count > 0)) {
+            batch.advance(plan.id.0, count - plan.drafts.len() as i32)?;
+        }
+        Ok(Some(Flight { plans, logits }))
+    }
+}
