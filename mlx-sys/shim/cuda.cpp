@@ -1,9 +1,11 @@
 // Nodes that MLX's CUDA back end would get wrong.
 #include "mlx/backend/cuda/cuda.h"
 
+#include <bit>
 #include <numeric>
 
 #include "graph.h"
+#include "mlx/fast_primitives.h"
 
 using namespace shim;
 
@@ -85,6 +87,23 @@ void guard_dilated_convolution(const mx::array& node) {
   become(node, mx::conv_general(input, weight, stride, low, high, dilation, {1}, groups, false, s));
 }
 
+// MLX gives a block up to 1,024 threads, in powers of two along the pairs, the positions, and the
+// batch's heads in fours. The last axis may have only 64, so the first two must come to 16.
+void guard_rope(const mx::array& node) {
+  auto inputs = node.inputs();
+  unsigned pairs = std::get<1>(state_of<mx::fast::RoPE>(node)) / 2;
+  int length = node.shape(-2), enough = 16 / std::bit_floor(std::max(pairs, 1u));
+  if (length >= enough || node.size() < size_t{128} * length * node.shape(-1)) {
+    return;
+  }
+  auto s = node.primitive().stream();
+  mx::Shape shape = node.shape(), start(node.ndim(), 0);
+  shape[node.ndim() - 2] = enough;
+  inputs[0] = mx::slice_update(mx::zeros(shape, node.dtype(), s), inputs[0], start, node.shape(), s);
+  mx::array longer(shape, node.dtype(), node.primitive_ptr(), inputs);
+  become(node, mx::contiguous(mx::slice(longer, start, node.shape(), s), false, s));
+}
+
 } // namespace
 
 void shim::guard_cuda(const mx::array& node, std::string_view name) {
@@ -92,6 +111,8 @@ void shim::guard_cuda(const mx::array& node, std::string_view name) {
     return;
   } else if (name == "Convolution") {
     guard_dilated_convolution(node);
+  } else if (name == "RoPE") {
+    guard_rope(node);
   } else if (name == "GatherMM") {
     guard_gathered_product(node);
   } else if (name == "QuantizedMatmul" || name == "GatherQMM") {

@@ -60,6 +60,24 @@ fn rope_of_one_position_equals_that_position_of_the_whole_sequence() -> Result<(
 }
 
 #[test]
+fn rope_turns_a_few_features_of_a_large_batch() -> Result<()> {
+    for (dims, length) in [(2, 1), (2, 15), (6, 7), (16, 1), (30, 1), (32, 1)] {
+        let x = ops::ones([300, 2, length, 32], Dtype::Float32)?;
+        let offsets = ops::arange(0, 300, 1, Dtype::Int32)?;
+        let turned = fast::rope(&x, dims, &offsets, ())?.to_vec::<f32>()?;
+        for (at, actual) in (0..).zip(turned) {
+            let (feature, position) = (at % 32, at / 32 % length + at / (64 * length));
+            let period = 1e4f64.powf(f64::from(2 * (feature % (dims / 2))) / f64::from(dims));
+            let (sin, cos) = (f64::from(position) / period).sin_cos();
+            let expected = [cos - sin, cos + sin].get((feature / (dims / 2)) as usize).copied();
+            let error = f64::from(actual) - expected.unwrap_or(1.0);
+            assert!(error.abs() < 1e-3, "{dims} features, {length} positions: {at} is {actual}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn half_precision_stays_half() -> Result<()> {
     let x = random::normal([1, 2, 3, 8], Dtype::Bfloat16)?;
     let results = [
