@@ -183,8 +183,9 @@ impl Model {
         Ok(hidden)
     }
 
-    /// The output of the last block for `tokens`, which has `counts[row]` for each row of `batch`.
-    /// `lengths` has the length of each token's text. The caller tells the batch how many to keep.
+    /// The output of the last block for `tokens`, which has `counts[row]` for each row of `batch` and
+    /// then any padding. `lengths` has the length of each token's text. The caller tells the batch
+    /// how many to keep.
     pub(crate) fn step(
         &self,
         tokens: &Array,
@@ -193,7 +194,12 @@ impl Model {
         batch: &mut BatchCache,
     ) -> Result<Array> {
         let (is_wide, tokens) = (batch.is_wide, tokens.expand_dims(1)?);
-        let pass = Pass::in_batch(&tokens, &self.memory, batch.start_pass(counts)?, lengths)?;
+        let pass = Pass::in_batch(
+            &tokens,
+            &self.memory,
+            batch.start_pass(counts, tokens.size())?,
+            lengths,
+        )?;
         self.run_blocks(pass, is_wide)?.squeeze(1)
     }
 

@@ -24,8 +24,9 @@ const LEVELS: [Figure<usize>; 5] = [
     ("prefix_cache_bytes", "Memory of the texts kept for reuse", SchedulerStats::prefix_memory),
     ("cache_budget_bytes", "The limit on the caches' memory", SchedulerStats::memory_budget),
 ];
-const TOTALS: [Figure<u64>; 3] = [
+const TOTALS: [Figure<u64>; 4] = [
     ("preemptions", "Replies set aside for lack of memory", SchedulerStats::preemptions),
+    ("failed_passes", "Passes of a batch that failed", SchedulerStats::failed_passes),
     ("drafted_tokens", "Tokens that speculation proposed", SchedulerStats::drafted_tokens),
     ("accepted_tokens", "Proposed tokens that were kept", SchedulerStats::accepted_tokens),
 ];

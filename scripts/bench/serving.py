@@ -171,9 +171,11 @@ def main() -> None:
                 load(server, warm_up, args.clients)
                 figures = summarize(load(server, bodies[args.clients :], args.clients), args.clients)
             rounds[name].append(figures)
-            print(f"round {seed + 1}, {name}: {figures.overall:.1f} tokens a second", file=sys.stderr)
+            rates = f"{figures.overall:.1f} tokens a second, and {figures.steady:.1f} when steady"
+            print(f"round {seed + 1}, {name}: {rates}", file=sys.stderr)
         if args.fixed_batch:
             fixed.append(fixed_batch(args, environment))
+            print(f"round {seed + 1}, fixed batch: {fixed[-1]:.1f} tokens a second", file=sys.stderr)
 
     medians = {name: Figures(*map(statistics.median, zip(*it, strict=True))) for name, it in rounds.items()}
     ours = medians[OURS]

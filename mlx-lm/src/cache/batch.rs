@@ -8,8 +8,6 @@ use super::pool::{Pool, contents_of};
 use super::{BatchPass, Cache, Slot, first_visible};
 use crate::error::error;
 
-/// The fewest positions that a row has room for.
-const MIN_CAPACITY: i32 = 256;
 /// A row starts with room for at least this many more tokens.
 const MIN_ROOM: i32 = 64;
 /// Each pool costs every block an attention call, so a row joins one that is up to this many times
@@ -26,6 +24,7 @@ pub(crate) struct BatchCache {
     /// For each block, the recurrent state of every row, and of rows that left since the last pass.
     states: Vec<Vec<Array>>,
     state_rows: u32,
+    min_capacity: i32,
     max_capacity: i32,
     /// How many guessed tokens a pass may add to a row, besides its one certain token.
     slack: i32,
@@ -57,11 +56,11 @@ pub(crate) struct RowSize {
 }
 
 impl BatchCache {
-    /// For texts of up to `max_len` positions.
-    pub fn new(max_len: i32, slack: i32, is_wide: bool) -> Self {
+    /// For texts of up to `max_len` positions, in rows with room for at least `min_capacity`.
+    pub fn new(min_capacity: i32, max_len: i32, slack: i32, is_wide: bool) -> Self {
         let max_capacity = max_len.saturating_add(slack);
         let (groups, states, kernels) = Default::default();
-        Self { groups, states, state_rows: 0, max_capacity, slack, kernels, is_wide }
+        Self { groups, states, state_rows: 0, min_capacity, max_capacity, slack, kernels, is_wide }
     }
 
     /// Drops every row.
@@ -83,7 +82,7 @@ impl BatchCache {
 
     /// The capacity that a row of `len` positions would get now.
     pub fn capacity_for(&self, len: i32) -> i32 {
-        let wanted = len.saturating_add(self.slack + MIN_ROOM).max(MIN_CAPACITY) as u32;
+        let wanted = len.saturating_add(self.slack + MIN_ROOM).max(self.min_capacity) as u32;
         let own = wanted.next_power_of_two().min(self.max_capacity as u32) as i32;
         let existing = self.groups.iter().map(|group| group.pool.capacity);
         // Taking the largest lets the smaller pools drain away.
@@ -207,9 +206,9 @@ impl BatchCache {
         Ok(())
     }
 
-    /// Starts a pass in which each row has as many tokens as `counts` says. In a recurrent model
-    /// that must be one.
-    pub fn start_pass(&mut self, counts: &[i32]) -> Result<BatchPass<'_>> {
+    /// Starts a pass of `tokens`, of which each row has as many as `counts` says. A recurrent model
+    /// needs one for each row, and no padding.
+    pub fn start_pass(&mut self, counts: &[i32], tokens: usize) -> Result<BatchPass<'_>> {
         self.order_states()?;
         let mut counts = counts.iter().copied();
         let pools = self.groups.iter_mut().map(|Group { pool, rows }| {
@@ -217,7 +216,7 @@ impl BatchCache {
             let spans = rows.iter().zip(counts.by_ref()).map(span);
             (pool, spans.filter(|span| span.count > 0).collect())
         });
-        BatchPass::new(pools.collect(), &mut self.states, &mut self.kernels)
+        BatchPass::new(pools.collect(), &mut self.states, &mut self.kernels, tokens)
     }
 
     fn order_states(&mut self) -> Result<()> {

@@ -1,7 +1,8 @@
 //! A batch's cache during one pass.
 //!
-//! The model takes such a pass as `[tokens, 1]`, so a text can bring any number of tokens without
-//! padding. Only attention needs to know which of them belong together.
+//! The model takes such a pass as `[tokens, 1]`, so a text can bring any number of tokens. Only
+//! attention needs to know which of them belong together. Tokens past those of the last text are
+//! padding, which leaves nothing in the cache.
 
 use std::ops::Range;
 
@@ -21,6 +22,7 @@ pub(crate) struct BatchPass<'a> {
     shares: Vec<Share<'a>>,
     states: &'a mut [Vec<Array>],
     kernels: Option<&'a mut Kernels>,
+    padding: i32,
     /// Each token's position.
     pub offsets: Array,
 }
@@ -39,6 +41,7 @@ impl<'a> BatchPass<'a> {
         pools: Vec<(&'a mut Pool, Vec<Span>)>,
         states: &'a mut [Vec<Array>],
         kernels: &'a mut Kernels,
+        tokens: usize,
     ) -> Result<Self> {
         let (mut shares, mut offsets) = (Vec::new(), Vec::new());
         for (pool, spans) in pools.into_iter().filter(|(_, spans)| !spans.is_empty()) {
@@ -47,8 +50,16 @@ impl<'a> BatchPass<'a> {
             let tokens = start..offsets.len() as i32;
             shares.push(Share { pool, spans, tokens, layouts: Vec::new() });
         }
-        let offsets = Array::from_slice(&offsets, offsets.len())?;
-        Ok(Self { shares, states, kernels: cuda::is_enabled().then_some(kernels), offsets })
+        let padding = (tokens - offsets.len()) as i32;
+        offsets.resize(tokens, 0);
+        let offsets = Array::from_slice(&offsets, tokens)?;
+        Ok(Self {
+            shares,
+            states,
+            kernels: cuda::is_enabled().then_some(kernels),
+            padding,
+            offsets,
+        })
     }
 
     pub fn state(&mut self, block: usize) -> &mut Vec<Array> {
@@ -98,6 +109,10 @@ impl<'a> BatchPass<'a> {
                     result.swapaxes(1, 2)?.flatten(0, 1)?.expand_dims(2)?
                 });
             }
+        }
+        if let Some(any) = results.last().filter(|_| self.padding > 0) {
+            let [_, heads, _, features] = any.dims()?;
+            results.push(any.get(..1)?.broadcast_to([self.padding, heads, 1, features])?);
         }
         if results.len() == 1 { Ok(results.remove(0)) } else { ops::concatenate(results, 0) }
     }

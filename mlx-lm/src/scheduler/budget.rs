@@ -9,6 +9,11 @@ use super::{RequestId, Scheduler, SchedulerOptions};
 use crate::error::ensure;
 use crate::model::Model;
 
+/// The fewest positions that a row has room for.
+const MIN_CAPACITY: usize = 256;
+/// Each pool costs a GPU more launches, so there all short texts share one, if memory is plentiful.
+const ROOMY_CAPACITY: usize = 1024;
+
 pub(super) struct Budget {
     pub bytes: usize,
     model: Footprint,
@@ -42,6 +47,12 @@ impl Budget {
             *(if need(middle) <= bytes { &mut fits } else { &mut too_long }) = middle;
         }
         Ok(fits)
+    }
+
+    /// The fewest positions that each of `rows` rows gets room for.
+    pub fn min_capacity(&self, rows: usize, is_on_cpu: bool) -> i32 {
+        let is_plentiful = self.model.row(ROOMY_CAPACITY, self.slack) <= self.bytes / 4 / rows;
+        (if is_plentiful && !is_on_cpu { ROOMY_CAPACITY } else { MIN_CAPACITY }) as i32
     }
 
     fn for_draft(&self, len: usize) -> usize {

@@ -66,6 +66,10 @@ impl Scheduler<'_> {
         if plans.is_empty() {
             return Ok(None);
         }
+        if self.pads && outputs.len() < order.len() {
+            order.resize(padded(order.len()), order[0]);
+            lengths.resize(order.len(), lengths[0]);
+        }
         let known =
             (!known.is_empty()).then(|| Array::from_slice(&known, known.len())).transpose()?;
         let tokens = pick(&ops::concatenate(chosen.into_iter().chain(&known), 0)?, &order)?;
@@ -77,5 +81,50 @@ impl Scheduler<'_> {
             batch.advance(plan.id.0, count - plan.drafts.len() as i32)?;
         }
         Ok(Some(Flight { plans, logits }))
+    }
+}
+
+/// CUDA takes long over each new size of pass: it picks kernels, builds graphs, and allocates buffers
+/// that no other size can reuse. So there are at most four sizes to each doubling.
+fn padded(tokens: usize) -> usize {
+    if tokens <= 32 {
+        tokens
+    } else {
+        tokens.next_multiple_of((tokens.next_power_of_two() / 8).max(32))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::{GenerateOptions, LoadOptions, Model, Request, Scheduler, Source, Tokenizer};
+    use mlx_rs::prelude::*;
+
+    #[test]
+    fn padding_changes_no_reply() -> Result<()> {
+        let source = Source::open(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/data/lm/llama3"))?;
+        let model = Model::load(&source, LoadOptions::new().dtype(Dtype::Float32))?;
+        let (tokenizer, options) =
+            (Tokenizer::load(&source)?, GenerateOptions::new().max_tokens(9).ignore_eos(true));
+        let mut scheduler = Scheduler { pads: true, ..Scheduler::new(&model, &tokenizer, ())? };
+        let prompts = [5..45, 100..137, 200..203].map(Vec::from_iter);
+        let mut updates = Vec::new();
+        for prompt in &prompts {
+            scheduler.submit(Request::new(prompt.clone()).options(options.clone()))?;
+            updates.extend(scheduler.step());
+        }
+        while !scheduler.is_idle() {
+            updates.extend(scheduler.step());
+        }
+        for (id, prompt) in (0..).zip(&prompts) {
+            let own = updates.iter().filter(|update| update.id().0 == id);
+            let reply: Vec<_> =
+                own.flat_map(|update| update.tokens()).map(|token| token.id).collect();
+            assert_eq!(
+                reply,
+                model.generate(prompt, options.clone())?.collect::<Result<Vec<_>>>()?
+            );
+        }
+        assert_eq!(scheduler.stats().failed_passes(), 0);
+        Ok(())
     }
 }

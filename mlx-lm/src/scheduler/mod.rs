@@ -38,6 +38,7 @@ pub use self::request::{Request, RequestId};
 use self::sequence::Sequence;
 pub use self::update::{SchedulerStats, Token, Update};
 use crate::cache::{BatchCache, Cache, Memory};
+use crate::device::is_on_cuda;
 use crate::error::ensure;
 use crate::memory::{STEPS_BETWEEN_RELEASES, Wired, release_freed_buffers};
 use crate::model::Model;
@@ -70,6 +71,8 @@ pub struct Scheduler<'a> {
     options: SchedulerOptions<'a>,
     chunk: usize,
     looks_ahead: bool,
+    /// Whether passes with prompts are padded to one of a few sizes.
+    pads: bool,
     context_length: usize,
     /// The tokens that end a reply.
     ends: Vec<u32>,
@@ -112,13 +115,15 @@ impl<'a> Scheduler<'a> {
         // Half of the range leaves room to add to a position.
         let most = options.context_length.min(model.config.context_length());
         let context_length = budget.longest_text(most.min(i32::MAX as usize / 2))?;
-        let batch =
-            |is_wide| BatchCache::new(context_length as i32, options.max_drafts() as i32, is_wide);
+        let min_capacity = budget.min_capacity(options.max_rows, is_on_cpu);
+        let slack = options.max_drafts() as i32;
+        let batch = |is_wide| BatchCache::new(min_capacity, context_length as i32, slack, is_wide);
         Ok(Self {
             model,
             tokenizer,
             chunk,
             looks_ahead,
+            pads: is_on_cuda(),
             context_length,
             ends: model.config.eos_tokens.iter().copied().chain(tokenizer.end_tokens()).collect(),
             stats: SchedulerStats { memory_budget: budget.bytes, ..SchedulerStats::default() },

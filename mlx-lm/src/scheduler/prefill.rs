@@ -19,7 +19,7 @@ const MAX_READERS: usize = 4;
 const MIN_SHARED: usize = 16;
 /// A batch's attention is made for few tokens in each row. Where the new tokens times all tokens come
 /// to more than this, a pass of their own is quicker.
-const MAX_BOARDING_PAIRS: usize = 1 << 20;
+const MAX_BOARDING_PAIRS: usize = 1 << 22;
 
 /// A request whose text is being read into a cache of its own.
 pub(super) struct Reader {

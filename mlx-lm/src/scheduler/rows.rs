@@ -135,6 +135,7 @@ impl Scheduler<'_> {
     pub(super) fn abandon(&mut self, batch: usize) {
         let rows: Vec<_> = self.rows_in(batch).collect();
         rows.into_iter().for_each(|(id, _)| self.make_wait(id, true));
+        self.stats.failed_passes += 1;
         self.batches[batch].clear();
         self.flights[batch] = None;
         // The likeliest cause is a lack of memory.

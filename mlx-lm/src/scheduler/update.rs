@@ -76,6 +76,7 @@ pub struct SchedulerStats {
     pub(super) prefix_memory: usize,
     pub(super) memory_budget: usize,
     pub(super) preemptions: u64,
+    pub(super) failed_passes: u64,
     pub(super) drafted_tokens: u64,
     pub(super) accepted_tokens: u64,
 }
@@ -109,6 +110,12 @@ impl SchedulerStats {
     /// How many times a running request was made to wait, because the others needed its memory.
     pub fn preemptions(&self) -> u64 {
         self.preemptions
+    }
+
+    /// How many times a whole batch failed. That costs only time: each of its requests is read again
+    /// alone, and then goes on or gets an error of its own.
+    pub fn failed_passes(&self) -> u64 {
+        self.failed_passes
     }
 
     /// How many tokens speculation has guessed.

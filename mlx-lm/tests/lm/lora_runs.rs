@@ -240,6 +240,8 @@ fn checkpointing_changes_no_loss_in_any_family() {
 #[test]
 fn checkpointing_and_accumulation_lower_the_peak() {
     isolated(|| {
+        // A GPU holds the intermediates of many small blocks at once, and so saves less.
+        Device::cpu().set_default();
         let line = json!({ "prompt": "The ships arrived. ".repeat(12), "completion": "Yes" });
         let data = Dataset::parse(&format!("{line}\n").repeat(4), &tokenizer("llama3"))?;
         for name in ["llama3", "families/qwen3_moe"] {

@@ -7,7 +7,7 @@ use mlx_rs::transforms::graph_to_text;
 
 use super::checks::model;
 use crate::fixtures::exactly;
-use crate::support::isolated;
+use crate::support::{has_patches, isolated};
 
 const PREFILL_CHUNK: usize = 500;
 
@@ -27,6 +27,9 @@ fn costs(model: &Model, count: u32, chunk: usize) -> Result<[usize; 3]> {
 
 #[test]
 fn the_graph_and_the_peak_of_memory_stay_bounded() {
+    if !has_patches("holds all of attention's scores on the CPU") {
+        return;
+    }
     isolated(|| {
         // On a GPU, attention may hold all of its scores, which grow with the text.
         Device::cpu().set_default();

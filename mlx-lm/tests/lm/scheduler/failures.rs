@@ -10,6 +10,7 @@ use crate::published::{in_f16, overflowing};
 
 /// The token that does the damage.
 const BAD: u32 = 0;
+const REFUSAL: &str = "it refuses that token";
 
 /// Runs requests that never see `BAD` before, beside and after ones that do.
 fn assert_isolated(model: &Model, options: SchedulerOptions<'_>, cause: &str) {
@@ -20,6 +21,7 @@ fn assert_isolated(model: &Model, options: SchedulerOptions<'_>, cause: &str) {
 
 fn assert_isolated_with(model: &Model, options: SchedulerOptions<'_>, cause: &str) {
     let mut harness = Harness::new(model, options.max_rows(4));
+    harness.allows_failed_passes = true;
     let request = |seed: u64| match seed {
         1 => greedy(&[5, BAD, 6], 9),
         // It fails in the batch, and leaves its row to a shorter text.
@@ -37,6 +39,7 @@ fn assert_isolated_with(model: &Model, options: SchedulerOptions<'_>, cause: &st
             }
         }
     }
+    assert_eq!(harness.scheduler.stats().failed_passes() > 0, cause == REFUSAL);
 }
 
 #[test]
@@ -73,7 +76,7 @@ impl Decoder for Picky {
         let x = pass.block(&(), x, attend)?;
         let is_bad = pass.tokens().equal(BAD)? & pass.positions()?.greater(0)?;
         if is_bad?.any(..)?.item()? {
-            return Err(Error::other("it refuses that token"));
+            return Err(Error::other(REFUSAL));
         }
         pass.block(&(), x, attend)
     }
@@ -96,7 +99,7 @@ fn an_error_in_the_middle_of_a_step_ends_only_the_request_that_caused_it() -> Re
     let options = LoadOptions::new().dtype(Dtype::Float32);
     let options = options.architecture("llama", |_| Ok(Picky { table: Embedding::new(384, 64)? }));
     let model = Model::load(&Source::open(path("llama3"))?, options)?;
-    assert_isolated(&model, SchedulerOptions::new(), "it refuses that token");
+    assert_isolated(&model, SchedulerOptions::new(), REFUSAL);
     Ok(())
 }
 

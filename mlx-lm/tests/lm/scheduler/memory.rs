@@ -1,7 +1,7 @@
 //! The memory budget. The harness checks it after every step.
 
 use mlx_lm::{FinishReason, Request, SchedulerOptions};
-use mlx_rs::memory;
+use mlx_rs::{Device, memory};
 
 use super::batching::KINDS;
 use super::{Harness, both_ways, greedy, random_tokens};
@@ -63,6 +63,8 @@ fn the_prefix_that_was_used_longest_ago_goes_first() {
 #[test]
 fn the_reported_memory_is_all_that_is_held() {
     isolated(|| {
+        // A GPU frees a step's working memory some time after the step.
+        Device::cpu().set_default();
         for name in KINDS {
             let model = model(name);
             let options = SchedulerOptions::new().memory_budget(2 * budget_for(&model));
@@ -86,6 +88,8 @@ fn the_reported_memory_is_all_that_is_held() {
 #[test]
 fn a_step_writes_in_place() {
     isolated(|| {
+        // On a GPU, a model this small is a whole pass behind the host, and so still reads the buffers.
+        Device::cpu().set_default();
         let model = model("llama3");
         let mut harness = Harness::new(&model, SchedulerOptions::new().prefill_chunk(1024));
         for seed in 0..8 {

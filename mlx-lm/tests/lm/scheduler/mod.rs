@@ -52,6 +52,8 @@ pub struct Harness<'a> {
     pub scheduler: Scheduler<'a>,
     pub replies: BTreeMap<RequestId, Reply>,
     pub steps: usize,
+    /// The scheduler recovers from a failed pass, which would otherwise hide a fault.
+    pub allows_failed_passes: bool,
 }
 
 impl<'a> Harness<'a> {
@@ -60,7 +62,7 @@ impl<'a> Harness<'a> {
     }
 
     pub fn of(scheduler: Scheduler<'a>) -> Self {
-        Self { scheduler, replies: BTreeMap::new(), steps: 0 }
+        Self { scheduler, replies: BTreeMap::new(), steps: 0, allows_failed_passes: false }
     }
 
     pub fn submit(&mut self, request: Request) -> RequestId {
@@ -79,6 +81,7 @@ impl<'a> Harness<'a> {
         }
         let stats = self.scheduler.stats();
         assert!(stats.memory() <= stats.memory_budget(), "{stats:?}");
+        assert!(stats.failed_passes() == 0 || self.allows_failed_passes, "{stats:?}");
         self.steps += 1;
         assert!(self.steps < 50_000, "it makes no progress");
     }

@@ -56,7 +56,7 @@ fn passes(options: SchedulerOptions<'_>) -> Result<Vec<Vec<usize>>> {
     harness.submit(greedy(&random_tokens(2, 20), 2));
     while !harness.scheduler.is_idle() {
         if steps.len() == 1 {
-            harness.submit(greedy(&random_tokens(3, 40), 3));
+            harness.submit(greedy(&random_tokens(3, 25), 3));
         }
         passes.lock().unwrap().clear();
         harness.step();
@@ -67,13 +67,13 @@ fn passes(options: SchedulerOptions<'_>) -> Result<Vec<Vec<usize>>> {
 
 #[test]
 fn short_prompts_share_a_pass_with_each_other_and_with_the_replies() -> Result<()> {
-    assert_eq!(passes(SchedulerOptions::new().look_ahead(false))?, [[30], [42], [2], [2]]);
+    assert_eq!(passes(SchedulerOptions::new().look_ahead(false))?, [[30], [27], [2], [2]]);
     Ok(())
 }
 
 #[test]
 fn looking_ahead_starts_a_pass_early_but_none_past_a_limit() -> Result<()> {
-    let expected = [&[30, 2][..], &[41], &[2], &[1], &[]];
+    let expected = [&[30, 2][..], &[26], &[2], &[1], &[]];
     assert_eq!(passes(SchedulerOptions::new().look_ahead(true))?, expected);
     Ok(())
 }

@@ -87,7 +87,11 @@ fn log_probabilities_are_those_of_the_model() -> Result<()> {
     {
         for (index, token) in reply.tokens.iter().enumerate() {
             let logits = match index {
-                0 => reference("llama3", "last_logits").astype(Dtype::Float64)?.to_vec()?,
+                0 => reference("llama3", "last_logits")
+                    .to_vec::<f32>()?
+                    .into_iter()
+                    .map(f64::from)
+                    .collect(),
                 _ => logits_after(&model, &[&prompt(), &reply.ids()[..index]].concat())?,
             };
             let total = logits.iter().map(|logit| logit.exp()).sum::<f64>().ln();
