@@ -46,7 +46,7 @@ use crate::tokenizer::Tokenizer;
 
 /// Serves many requests with one model, a step at a time.
 ///
-/// Each [`step`](Self::step) gives every running request a token, and reads a chunk of the new
+/// Each [`step`](Self::step) gives the running requests a token each, and reads a chunk of the new
 /// prompts. No request affects another's reply: in `f32` it gets the tokens that it would get alone.
 ///
 /// ```no_run
