@@ -1,18 +1,52 @@
 #!/usr/bin/env python3
-"""Write a model folder with random bf16 weights, for timing a server.
+"""Write a Llama folder with random bf16 weights, for timing a server.
 
 Every token is a whole word, so each new token streams some text. None ends a reply.
 """
 
 import argparse
 import json
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import torch
+import numpy as np
 from language_models import SHAPES, Case
+from ml_dtypes import bfloat16
+from safetensors.numpy import save_file
 from servers import WORDS
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, LlamaConfig
+
+Shard = dict[str, tuple[int, ...]]
+
+
+def shards(shape: str) -> list[Shard]:
+    hidden, layers, inner, heads, kv_heads, vocabulary, is_tied = SHAPES[shape]
+    keys = hidden // heads * kv_heads
+    layer: Shard = {
+        "input_layernorm": (hidden,),
+        "self_attn.q_proj": (hidden, hidden),
+        "self_attn.k_proj": (keys, hidden),
+        "self_attn.v_proj": (keys, hidden),
+        "self_attn.o_proj": (hidden, hidden),
+        "post_attention_layernorm": (hidden,),
+        "mlp.gate_proj": (inner, hidden),
+        "mlp.up_proj": (inner, hidden),
+        "mlp.down_proj": (hidden, inner),
+    }
+    ends: list[Shard] = [{"model.embed_tokens": (vocabulary, hidden), "model.norm": (hidden,)}]
+    if not is_tied:
+        ends.append({"lm_head": (vocabulary, hidden)})
+    return ends + [{f"model.layers.{at}.{name}": it for name, it in layer.items()} for at in range(layers)]
+
+
+def write_shard(folder: Path, number: int, count: int, shard: Shard) -> None:
+    generator, tensors = np.random.default_rng(number), {}
+    for name, shape in shard.items():
+        tensors[f"{name}.weight"] = weight = np.ones(shape, bfloat16)
+        if weight.ndim == 2:
+            for rows in np.array_split(weight, len(weight) // 64):
+                rows[:] = (generator.random(rows.shape, np.float32) - 0.5) / 16
+    save_file(tensors, folder / f"model-{number:05}-of-{count:05}.safetensors")
 
 
 def write_tokenizer(folder: Path, size: int) -> None:
@@ -31,13 +65,16 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     args = parser.parse_args()
 
-    settings = Case(args.shape, None).config() | {"bos_token_id": None, "eos_token_id": None}
-    config = LlamaConfig(max_position_embeddings=8192, **settings)
-    torch.manual_seed(0)
-    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.save_pretrained(args.folder, max_shard_size="2GB")
-    write_tokenizer(args.folder, config.vocab_size)
+    args.folder.mkdir(parents=True)
+    config = Case(args.shape, None).config()
+    config |= {"model_type": "llama", "max_position_embeddings": 8192, "eos_token_id": None}
+    (args.folder / "config.json").write_text(json.dumps(config))
+    parts = shards(args.shape)
+    with ProcessPoolExecutor() as pool:
+        jobs = [pool.submit(write_shard, args.folder, at, len(parts), it) for at, it in enumerate(parts, 1)]
+        write_tokenizer(args.folder, config["vocab_size"])
+        for job in jobs:
+            job.result()
 
 
 if __name__ == "__main__":

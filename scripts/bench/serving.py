@@ -171,8 +171,8 @@ def main() -> None:
                 load(server, warm_up, args.clients)
                 figures = summarize(load(server, bodies[args.clients :], args.clients), args.clients)
             rounds[name].append(figures)
-            rates = f"{figures.overall:.1f} tokens a second, and {figures.steady:.1f} when steady"
-            print(f"round {seed + 1}, {name}: {rates}", file=sys.stderr)
+            line = ", ".join(f"{field} {figure:.1f}" for field, figure in figures._asdict().items())
+            print(f"round {seed + 1}, {name}: {line}", file=sys.stderr)
         if args.fixed_batch:
             fixed.append(fixed_batch(args, environment))
             print(f"round {seed + 1}, fixed batch: {fixed[-1]:.1f} tokens a second", file=sys.stderr)
