@@ -96,8 +96,9 @@ fn padded(tokens: usize) -> usize {
 
 #[cfg(test)]
 mod tests {
-    use crate::{GenerateOptions, LoadOptions, Model, Request, Scheduler, Source, Tokenizer};
     use mlx_rs::prelude::*;
+
+    use crate::{GenerateOptions, LoadOptions, Model, Request, Scheduler, Source, Tokenizer};
 
     #[test]
     fn padding_changes_no_reply() -> Result<()> {
