@@ -98,7 +98,12 @@ fn padded(tokens: usize) -> usize {
 mod tests {
     use mlx_rs::prelude::*;
 
-    use crate::{GenerateOptions, LoadOptions, Model, Request, Scheduler, Source, Tokenizer};
+    use crate::generate::GenerateOptions;
+    use crate::load::LoadOptions;
+    use crate::model::Model;
+    use crate::scheduler::{Request, Scheduler};
+    use crate::source::Source;
+    use crate::tokenizer::Tokenizer;
 
     #[test]
     fn padding_changes_no_reply() -> Result<()> {
