@@ -1,65 +1,25 @@
 //! A decoder of one's own that breaks the rules gets an error, and never a wrong value.
 
-use mlx_lm::{Decoder, LoadOptions, Memory, Model, Pass, Source};
-use mlx_rs::nn::Embedding;
+use mlx_lm::{LoadOptions, Memory, Pass, Source};
 use mlx_rs::prelude::*;
 
 use crate::fixtures::path;
 use crate::support::assert_error;
+use crate::toy::{idle, toy};
 
 type Forward = fn(&(), &Array, &mut Pass<'_>) -> Result<Array>;
 
-#[derive(Clone, Tree)]
-struct Toy {
-    #[tree(rename = "model.embed_tokens")]
-    table: Embedding,
-    #[tree(skip)]
-    memory: Vec<Memory>,
-    #[tree(skip)]
-    blocks: Vec<Forward>,
-}
-
-impl Decoder for Toy {
-    fn memory(&self) -> Vec<Memory> {
-        self.memory.clone()
-    }
-
-    fn embed(&self, tokens: &Array) -> Result<Array> {
-        self.table.forward(tokens)
-    }
-
-    fn layers(&self, x: Array, pass: &mut Pass<'_>) -> Result<Array> {
-        self.blocks.iter().try_fold(x, |x, &forward| pass.block(&(), x, forward))
-    }
-
-    fn norm(&self, x: &Array) -> Result<Array> {
-        Ok(x.clone())
-    }
-
-    fn head(&self, x: &Array) -> Result<Array> {
-        self.table.as_linear(x)
-    }
-
-    fn rename(&self, name: &str) -> Option<String> {
-        name.contains("embed_tokens").then(|| name.to_owned())
-    }
-}
-
-/// Loads a model of two blocks, in place of the built-in Llama, and runs it.
+/// Loads a model of these blocks, and runs it.
 fn run(memory: &[Memory], blocks: &[Forward]) -> Result<Array> {
-    let options = LoadOptions::new().architecture("llama", |_| {
-        Ok(Toy { table: Embedding::new(384, 64)?, memory: memory.into(), blocks: blocks.into() })
-    });
-    let model = Model::load(&Source::open(path("llama3"))?, options)?;
+    let blocks = blocks.to_vec();
+    let model = toy(memory, LoadOptions::new(), move |x, pass| {
+        blocks.iter().try_fold(x, |x, &forward| pass.block(&(), x, forward))
+    })?;
     let logits =
         model.forward(&Array::from_slice(&[1, 2, 3], [1, 3])?, Some(&mut model.new_cache()))?;
     // With no norm to tell its type, the embedding does.
     assert_eq!((model.dtype(), logits.dtype()), (Dtype::Bfloat16, Dtype::Bfloat16));
     Ok(logits)
-}
-
-fn idle((): &(), x: &Array, _: &mut Pass<'_>) -> Result<Array> {
-    Ok(x.clone())
 }
 
 fn attend((): &(), x: &Array, pass: &mut Pass<'_>) -> Result<Array> {

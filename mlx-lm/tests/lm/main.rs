@@ -29,4 +29,5 @@ mod scheduler;
 mod templates;
 mod text;
 mod tokenizers;
+mod toy;
 mod vocabularies;

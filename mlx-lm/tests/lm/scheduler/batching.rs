@@ -73,12 +73,12 @@ fn rows_of_very_different_lengths_grow_side_by_side() {
 fn rows_stay_whole_while_others_leave_gaps_between_them() {
     for (name, options) in both_ways(["llama3", "gemma3", "families/lfm2"]) {
         let (model, mut random) = (model(name), fastrand::Rng::with_seed(1));
-        let request = |seed| greedy(&random_tokens(seed, random.usize(1..14)), random.usize(2..24));
-        let requests: Vec<_> = (0..26).map(request).collect();
-        let replies = Harness::new(&model, options.max_rows(20)).run_all(requests.clone());
-        for (request, reply) in requests.iter().zip(replies) {
-            let expected = generate(&model, request.prompt(), exactly(reply.tokens.len()));
-            assert_eq!(reply.ids(), expected, "{name}");
+        let case = |seed| (random_tokens(seed, random.usize(1..14)), random.usize(2..24));
+        let cases: Vec<_> = (0..26).map(case).collect();
+        let requests = cases.iter().map(|(prompt, count)| greedy(prompt, *count));
+        let replies = Harness::new(&model, options.max_rows(20)).run_all(requests);
+        for ((prompt, count), reply) in cases.iter().zip(replies) {
+            assert_eq!(reply.ids(), generate(&model, prompt, exactly(*count)), "{name}");
         }
     }
 }

@@ -1,12 +1,12 @@
 //! One request's failure touches no other.
 
-use mlx_lm::{Decoder, LoadOptions, Memory, Model, Pass, SchedulerOptions, Source};
-use mlx_rs::nn::Embedding;
+use mlx_lm::{LoadOptions, Memory, Model, Pass, SchedulerOptions};
 use mlx_rs::prelude::*;
 
 use super::{Harness, greedy, random_tokens};
-use crate::fixtures::{Copy, exactly, generate, load, model, path, prompt, reference_tokens};
+use crate::fixtures::{Copy, exactly, generate, load, model, prompt, reference_tokens};
 use crate::published::{in_f16, overflowing};
+use crate::toy::toy;
 
 /// The token that does the damage.
 const BAD: u32 = 0;
@@ -53,52 +53,23 @@ fn logits_that_are_not_finite_end_only_their_own_request() -> Result<()> {
     Ok(())
 }
 
-#[derive(Clone, Tree)]
-struct Picky {
-    #[tree(rename = "model.embed_tokens")]
-    table: Embedding,
-}
-
-impl Decoder for Picky {
-    fn memory(&self) -> Vec<Memory> {
-        vec![Memory::Attention; 2]
+/// Two blocks of attention, between which it refuses `BAD`.
+fn picky(x: Array, pass: &mut Pass<'_>) -> Result<Array> {
+    let attend = |(): &(), x: &Array, pass: &mut Pass<'_>| {
+        let head = x.expand_dims(1)?;
+        pass.attend(&head, head.clone(), head.clone(), 0.01, ())?.squeeze(1)
+    };
+    let x = pass.block(&(), x, attend)?;
+    let is_bad = pass.tokens().equal(BAD)? & pass.positions()?.greater(0)?;
+    if is_bad?.any(..)?.item()? {
+        return Err(Error::other(REFUSAL));
     }
-
-    fn embed(&self, tokens: &Array) -> Result<Array> {
-        self.table.forward(tokens)
-    }
-
-    fn layers(&self, x: Array, pass: &mut Pass<'_>) -> Result<Array> {
-        let attend = |(): &(), x: &Array, pass: &mut Pass<'_>| {
-            let head = x.expand_dims(1)?;
-            pass.attend(&head, head.clone(), head.clone(), 0.01, ())?.squeeze(1)
-        };
-        let x = pass.block(&(), x, attend)?;
-        let is_bad = pass.tokens().equal(BAD)? & pass.positions()?.greater(0)?;
-        if is_bad?.any(..)?.item()? {
-            return Err(Error::other(REFUSAL));
-        }
-        pass.block(&(), x, attend)
-    }
-
-    fn norm(&self, x: &Array) -> Result<Array> {
-        Ok(x.clone())
-    }
-
-    fn head(&self, x: &Array) -> Result<Array> {
-        self.table.as_linear(x)
-    }
-
-    fn rename(&self, name: &str) -> Option<String> {
-        name.contains("embed_tokens").then(|| name.to_owned())
-    }
+    pass.block(&(), x, attend)
 }
 
 #[test]
 fn an_error_in_the_middle_of_a_step_ends_only_the_request_that_caused_it() -> Result<()> {
-    let options = LoadOptions::new().dtype(Dtype::Float32);
-    let options = options.architecture("llama", |_| Ok(Picky { table: Embedding::new(384, 64)? }));
-    let model = Model::load(&Source::open(path("llama3"))?, options)?;
+    let model = toy(&[Memory::Attention; 2], LoadOptions::new().dtype(Dtype::Float32), picky)?;
     assert_isolated(&model, SchedulerOptions::new(), REFUSAL);
     Ok(())
 }

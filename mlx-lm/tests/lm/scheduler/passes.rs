@@ -2,55 +2,20 @@
 
 use std::sync::{Arc, Mutex};
 
-use mlx_lm::{Decoder, LoadOptions, Memory, Model, Pass, SchedulerOptions, Source};
-use mlx_rs::nn::Embedding;
+use mlx_lm::{LoadOptions, Memory, SchedulerOptions};
 use mlx_rs::prelude::*;
 
 use super::{Harness, greedy, random_tokens};
-use crate::fixtures::path;
-
-/// It notes how many tokens each pass has.
-#[derive(Clone, Tree)]
-struct Counter {
-    #[tree(rename = "model.embed_tokens")]
-    table: Embedding,
-    #[tree(skip)]
-    passes: Arc<Mutex<Vec<usize>>>,
-}
-
-impl Decoder for Counter {
-    fn memory(&self) -> Vec<Memory> {
-        vec![Memory::None; 2]
-    }
-
-    fn embed(&self, tokens: &Array) -> Result<Array> {
-        self.passes.lock().unwrap().push(tokens.size());
-        self.table.forward(tokens)
-    }
-
-    fn layers(&self, x: Array, pass: &mut Pass<'_>) -> Result<Array> {
-        (0..2).try_fold(x, |x, _| pass.block(&(), x, |(), x, _| Ok(x.clone())))
-    }
-
-    fn norm(&self, x: &Array) -> Result<Array> {
-        Ok(x.clone())
-    }
-
-    fn head(&self, x: &Array) -> Result<Array> {
-        self.table.as_linear(x)
-    }
-
-    fn rename(&self, name: &str) -> Option<String> {
-        name.contains("embed_tokens").then(|| name.to_owned())
-    }
-}
+use crate::toy::{idle, toy};
 
 /// The sizes of the passes of each step. Two requests start together, and a third a step later.
 fn passes(options: SchedulerOptions<'_>) -> Result<Vec<Vec<usize>>> {
-    let counter = Counter { table: Embedding::new(384, 64)?, passes: Arc::default() };
-    let passes = Arc::clone(&counter.passes);
-    let load = LoadOptions::new().architecture("llama", move |_| Ok(counter.clone()));
-    let model = Model::load(&Source::open(path("llama3"))?, load)?;
+    let passes = Arc::new(Mutex::new(Vec::new()));
+    let noted = Arc::clone(&passes);
+    let model = toy(&[Memory::None; 2], LoadOptions::new(), move |x, pass| {
+        noted.lock().unwrap().push(pass.tokens().size());
+        (0..2).try_fold(x, |x, _| pass.block(&(), x, idle))
+    })?;
     let (mut harness, mut steps) = (Harness::new(&model, options), Vec::new());
     harness.submit(greedy(&random_tokens(1, 10), 4));
     harness.submit(greedy(&random_tokens(2, 20), 2));
