@@ -114,7 +114,7 @@ impl<'a> BatchPass<'a> {
             let [_, heads, _, features] = any.dims()?;
             results.push(any.get(..1)?.broadcast_to([self.padding, heads, 1, features])?);
         }
-        if results.len() == 1 { Ok(results.remove(0)) } else { ops::concatenate(results, 0) }
+        ops::concatenate(results, 0)
     }
 }
 

@@ -125,7 +125,7 @@ impl Settings {
         let inputs = ["queries", "keys", "values", "places"];
         Ok([
             header.kernel("attend_in_pool", &inputs, &["out", "partials"], &body)?,
-            header.kernel("join", &["partials"], &["out"], "fused::join_splits(partials, out);")?,
+            header.join_kernel()?,
         ])
     }
 }

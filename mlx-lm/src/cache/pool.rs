@@ -66,15 +66,10 @@ impl Pool {
     pub fn read(&self, row: i32, len: i32) -> Result<Contents> {
         let copy = |block: &Buffers| {
             let runs = block.ring.runs(first_visible(len, block.ring.window)..len);
+            let runs = if runs[1].is_empty() { &runs[..1] } else { &runs };
             both(&block.arrays, |array| {
-                let [first, rest] =
-                    runs.clone().map(|run| move || array.get((row..row + 1, .., run)));
-                let all = if runs[1].is_empty() {
-                    first()
-                } else {
-                    ops::concatenate([first()?, rest()?], 2)
-                };
-                all?.contiguous()
+                let parts = runs.iter().map(|run| array.get((row..row + 1, .., run.clone())));
+                ops::concatenate(parts.collect::<Result<Vec<_>>>()?, 2)?.contiguous()
             })
         };
         self.blocks.iter().map(|block| block.as_ref().map(copy).transpose()).collect()

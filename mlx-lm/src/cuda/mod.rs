@@ -72,6 +72,11 @@ impl Header {
     ) -> Result<CustomKernel> {
         CustomKernel::cuda(name, inputs, outputs, body, CudaKernelOptions::new().header(&self.0))
     }
+
+    /// The kernel that finishes a split attention. The header must include [`SOFTMAX`].
+    pub(crate) fn join_kernel(&self) -> Result<CustomKernel> {
+        self.kernel("join", &["partials"], &["out"], "fused::join_splits(partials, out);")
+    }
 }
 
 /// A CUDA expression for exactly this number, finite or not.

@@ -195,12 +195,7 @@ impl Kernels {
         );
         Ok(Self {
             attend: header.kernel("attend", &inputs, &["out", "partials", "new_recent"], &body)?,
-            join: header.kernel(
-                "join",
-                &["partials"],
-                &["out"],
-                "fused::join_splits(partials, out);",
-            )?,
+            join: header.join_kernel()?,
             no_recent: Array::from_bytes(&[], [2, kv_heads, 0, head_dim], float.dtype)?,
             layout,
         })

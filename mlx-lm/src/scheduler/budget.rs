@@ -4,10 +4,10 @@
 
 use mlx_rs::prelude::*;
 
-use super::footprint::Footprint;
+use super::footprint::{Footprint, blank_cache};
 use super::{RequestId, Scheduler, SchedulerOptions};
+use crate::cache::Cache;
 use crate::error::ensure;
-use crate::model::Model;
 
 /// The fewest positions that a row has room for.
 const MIN_CAPACITY: usize = 256;
@@ -23,13 +23,18 @@ pub(super) struct Budget {
 }
 
 impl Budget {
-    pub fn new(model: &Model, options: &SchedulerOptions<'_>, chunk: usize) -> Result<Self> {
+    /// For the model whose [`blank_cache`] is `blank`.
+    pub fn new(blank: &Cache, options: &SchedulerOptions<'_>, chunk: usize) -> Result<Self> {
         let bytes = match options.memory_budget {
             Some(bytes) => bytes,
             None => mlx_rs::memory::limit()?.saturating_sub(mlx_rs::memory::active()?) / 2,
         };
-        let draft = options.draft_model.map(Footprint::of).transpose()?.unwrap_or_default();
-        Ok(Self { bytes, model: Footprint::of(model)?, draft, chunk, slack: options.max_drafts() })
+        let draft = options
+            .draft_model
+            .map(|draft| Footprint::of(&blank_cache(draft)?))
+            .transpose()?
+            .unwrap_or_default();
+        Ok(Self { bytes, model: Footprint::of(blank)?, draft, chunk, slack: options.max_drafts() })
     }
 
     /// The longest text, up to `most`, that fits when it runs alone.

@@ -17,9 +17,10 @@ pub(super) struct Footprint {
 }
 
 impl Footprint {
-    pub fn of(model: &Model) -> Result<Self> {
-        let (cache, mut this) = (blank_cache(model)?, Self::default());
-        for slot in &cache.slots {
+    /// That of the model whose [`blank_cache`] this is.
+    pub fn of(blank: &Cache) -> Result<Self> {
+        let mut this = Self::default();
+        for slot in &blank.slots {
             match slot {
                 Slot::None => {}
                 Slot::Recurrent(state) => {

@@ -111,7 +111,8 @@ impl<'a> Scheduler<'a> {
         // A pass that proves to be one too many cannot be taken back out of a recurrent state.
         let looks_ahead =
             options.look_ahead.unwrap_or(!is_on_cpu) && !model.memory.contains(&Memory::Recurrent);
-        let budget = Budget::new(model, &options, chunk)?;
+        let blank = blank_cache(model)?;
+        let budget = Budget::new(&blank, &options, chunk)?;
         // Half of the range leaves room to add to a position.
         let most = options.context_length.min(model.config.context_length());
         let context_length = budget.longest_text(most.min(i32::MAX as usize / 2))?;
@@ -133,7 +134,7 @@ impl<'a> Scheduler<'a> {
             readers: VecDeque::new(),
             batches: [false, true].map(batch),
             flights: [None, None],
-            blank: blank_cache(model)?,
+            blank,
             prefixes: Prefixes::default(),
             updates: BTreeMap::new(),
             next_id: 0,
