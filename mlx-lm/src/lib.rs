@@ -35,6 +35,7 @@ mod files;
 mod fused;
 mod generate;
 mod layers;
+mod list;
 mod load;
 pub mod lora;
 mod memory;

@@ -1,5 +1,6 @@
 //! A decoder with its settings, as everything else uses it.
 
+use std::collections::HashSet;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -8,11 +9,12 @@ use mlx_rs::compare::tapped;
 use mlx_rs::prelude::*;
 use mlx_rs::tree::{self, Visitor, VisitorMut};
 
-use crate::cache::{BatchCache, Cache, Memory};
+use crate::cache::{Cache, Memory};
 use crate::config::Config;
 use crate::decoder::{Decoder, Pass, Purpose};
 use crate::error::{ensure, error};
 use crate::files::Object;
+use crate::layers::{DenseBlock, Joined, identity};
 use crate::models::{self, Architecture, Built};
 
 /// How many tokens at a time a model reads again when a text passes its length threshold.
@@ -29,6 +31,8 @@ pub struct Model {
     pub(crate) memory: Arc<[Memory]>,
     pub(crate) for_mlx_lm: Arc<Object>,
     pub(crate) warnings: Vec<String>,
+    /// Groups of the decoder's layers that one product can compute.
+    pub(crate) joined: Vec<Joined>,
     length_threshold: Option<i32>,
     dtype: Dtype,
     /// It changes whenever the weights may have.
@@ -48,6 +52,7 @@ impl Model {
             memory: memory.into(),
             for_mlx_lm: Arc::new(for_mlx_lm),
             warnings: Vec::new(),
+            joined: Vec::new(),
             length_threshold,
             dtype: Dtype::Float32,
             weights_version: new_version(),
@@ -72,6 +77,18 @@ impl Model {
     /// An empty cache for this model and its clones.
     pub fn new_cache(&self) -> Cache {
         Cache::new(&self.config)
+    }
+
+    /// Lets the fused step of a batch take one product where its blocks have two or three.
+    pub(crate) fn join_projections(&mut self) -> Result<()> {
+        tree::for_each_node_mut(&mut *self.decoder, |_, block: &mut DenseBlock| {
+            let DenseBlock { self_attn: attention, mlp, .. } = block;
+            let qkv = &mut [&mut attention.q_proj, &mut attention.k_proj, &mut attention.v_proj];
+            self.joined.extend(Joined::new(qkv)?);
+            self.joined.extend(Joined::new(&mut [&mut mlp.gate_proj, &mut mlp.up_proj])?);
+            // No later array has the sizes of those that were freed.
+            mlx_rs::memory::clear_cache()
+        })
     }
 
     /// Makes earlier caches another model's, after a change to the weights.
@@ -183,27 +200,8 @@ impl Model {
         Ok(hidden)
     }
 
-    /// The output of the last block for `tokens`, which has `counts[row]` for each row of `batch` and
-    /// then any padding. `lengths` has the length of each token's text. The caller tells the batch
-    /// how many to keep.
-    pub(crate) fn step(
-        &self,
-        tokens: &Array,
-        counts: &[i32],
-        lengths: Vec<i32>,
-        batch: &mut BatchCache,
-    ) -> Result<Array> {
-        let (is_wide, tokens) = (batch.is_wide, tokens.expand_dims(1)?);
-        let pass = Pass::in_batch(
-            &tokens,
-            &self.memory,
-            batch.start_pass(counts, tokens.size())?,
-            lengths,
-        )?;
-        self.run_blocks(pass, is_wide)?.squeeze(1)
-    }
-
-    fn run_blocks(&self, mut pass: Pass<'_>, is_wide: bool) -> Result<Array> {
+    /// The output of the last block, in `f32` if it `is_wide`.
+    pub(crate) fn run_blocks(&self, mut pass: Pass<'_>, is_wide: bool) -> Result<Array> {
         let dtype = if is_wide { Dtype::Float32 } else { self.dtype };
         let x = self.decoder.embed(pass.tokens())?.astype(dtype)?;
         let hidden = self.decoder.layers(tapped("model.embed_tokens", x), &mut pass)?;
@@ -293,7 +291,7 @@ impl Tree for Model {
         self.weights_version = new_version();
         // The last vector is a norm's weight, which is never quantized or part of an adapter. A model
         // with no vector goes by its first float.
-        let (Self { decoder, dtype, .. }, mut is_first) = (self, true);
+        let (Self { decoder, dtype, joined, .. }, mut is_first) = (self, true);
         tree::for_each(&**decoder, |leaf| {
             let array = leaf.array();
             let counts = array.dtype().is_float() && !decoder.stays_f32(leaf.path());
@@ -301,6 +299,11 @@ impl Tree for Model {
                 *dtype = array.dtype();
             }
         });
+        // A group with a replaced part is of no more use, and would keep its buffers alive.
+        if !joined.is_empty() {
+            let held: HashSet<_> = tree::leaves(&**decoder).iter().map(identity).collect();
+            joined.retain(|group| group.identities().all(|part| held.contains(&part)));
+        }
     }
 }
 
@@ -312,6 +315,7 @@ impl Clone for Model {
             memory: Arc::clone(&self.memory),
             for_mlx_lm: Arc::clone(&self.for_mlx_lm),
             warnings: self.warnings.clone(),
+            joined: self.joined.clone(),
             ..*self
         }
     }

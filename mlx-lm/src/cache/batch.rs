@@ -7,6 +7,7 @@ use super::layout::Span;
 use super::pool::{Pool, contents_of};
 use super::{BatchPass, Cache, Slot, first_visible};
 use crate::error::error;
+use crate::list::find_or_add;
 
 /// A row starts with room for at least this many more tokens.
 const MIN_ROOM: i32 = 64;
@@ -30,6 +31,8 @@ pub(crate) struct BatchCache {
     slack: i32,
     kernels: Kernels,
     pub is_wide: bool,
+    /// Whether its passes are fused, and so write to the pools [in place](super::in_place).
+    pub is_in_place: bool,
 }
 
 struct Group {
@@ -60,7 +63,17 @@ impl BatchCache {
     pub fn new(min_capacity: i32, max_len: i32, slack: i32, is_wide: bool) -> Self {
         let max_capacity = max_len.saturating_add(slack);
         let (groups, states, kernels) = Default::default();
-        Self { groups, states, state_rows: 0, min_capacity, max_capacity, slack, kernels, is_wide }
+        Self {
+            groups,
+            states,
+            state_rows: 0,
+            min_capacity,
+            max_capacity,
+            slack,
+            kernels,
+            is_wide,
+            is_in_place: false,
+        }
     }
 
     /// Drops every row.
@@ -98,16 +111,17 @@ impl BatchCache {
     /// more rows may be allocated for later.
     pub fn join(&mut self, id: u64, cache: &Cache, len: i32, spare_rows: i32) -> Result<()> {
         let capacity = self.capacity_for(len);
-        let known = self.groups.iter().position(|group| group.pool.capacity == capacity);
-        if known.is_none() {
-            let pool = Pool::new(cache, capacity, self.slack)?;
-            self.groups.push(Group { pool, rows: Vec::new() });
-        }
-        let index = known.unwrap_or(self.groups.len() - 1);
-        let Group { pool, rows } = &mut self.groups[index];
+        let make = || {
+            let pool = Pool::new(cache, capacity, self.slack, self.is_in_place)?;
+            Ok(Group { pool, rows: Vec::new() })
+        };
+        let Group { pool, rows } =
+            find_or_add(&mut self.groups, |group| group.pool.capacity == capacity, make)?;
         let used = rows.len() as i32;
         if used == pool.height {
-            pool.resize(used + 1 + spare_rows.min(used / 2))?;
+            // With the same few heights on the way up and down, MLX can reuse the freed buffers.
+            let round = (used as u32 + 1).next_power_of_two() as i32;
+            pool.resize(round.min(used + 1 + spare_rows))?;
         }
         let place = (0..used).find(|&at| rows[at as usize].place != at).unwrap_or(used);
         if !cache.is_empty() {
@@ -135,7 +149,7 @@ impl BatchCache {
     }
 
     /// A cache of its own with the first positions of a row, whose tokens are `text`. That may leave
-    /// out the last position, unless the model is recurrent. The copy has yet to be computed.
+    /// out the last position, unless the model is recurrent. The copy may have yet to be computed.
     pub fn copy_out(&self, id: u64, text: &[u32]) -> Result<Cache> {
         let (group, index) = self.find(id)?;
         let Group { pool, rows } = &self.groups[group];

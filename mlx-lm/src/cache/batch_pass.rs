@@ -2,16 +2,18 @@
 //!
 //! The model takes such a pass as `[tokens, 1]`, so a text can bring any number of tokens. Only
 //! attention needs to know which of them belong together. Tokens past those of the last text are
-//! padding, which leaves nothing in the cache.
+//! padding. They repeat its last token, and so write the same keys to the same place.
 
 use std::ops::Range;
 
 use mlx_rs::prelude::*;
 
+use super::in_place::{InPlace, Store, too_large};
 use super::kernel::Kernels;
 use super::layout::{Layout, Span};
 use super::pool::{Pool, both};
 use crate::cuda;
+use crate::list::find_or_add;
 
 /// One attention call: from the queries to the keys and values, under a mask.
 pub(crate) trait Attend: Fn(&Array, &[Array; 2], Mask<'_>) -> Result<Array> {}
@@ -21,8 +23,8 @@ impl<F: Fn(&Array, &[Array; 2], Mask<'_>) -> Result<Array>> Attend for F {}
 pub(crate) struct BatchPass<'a> {
     shares: Vec<Share<'a>>,
     states: &'a mut [Vec<Array>],
-    kernels: Option<&'a mut Kernels>,
-    padding: i32,
+    kernels: &'a mut Kernels,
+    has_kernels: bool,
     /// Each token's position.
     pub offsets: Array,
 }
@@ -31,7 +33,9 @@ pub(crate) struct BatchPass<'a> {
 struct Share<'a> {
     pool: &'a mut Pool,
     spans: Vec<Span>,
+    /// The last `padding` of them belong to no span.
     tokens: Range<i32>,
+    padding: i32,
     /// One for each window that has been used.
     layouts: Vec<(Option<i32>, Layout)>,
 }
@@ -48,18 +52,14 @@ impl<'a> BatchPass<'a> {
             let start = offsets.len() as i32;
             offsets.extend(spans.iter().flat_map(Span::positions));
             let tokens = start..offsets.len() as i32;
-            shares.push(Share { pool, spans, tokens, layouts: Vec::new() });
+            shares.push(Share { pool, spans, tokens, padding: 0, layouts: Vec::new() });
         }
-        let padding = (tokens - offsets.len()) as i32;
-        offsets.resize(tokens, 0);
+        if let Some((share, &last)) = shares.last_mut().zip(offsets.last()) {
+            (share.padding, share.tokens.end) = ((tokens - offsets.len()) as i32, tokens as i32);
+            offsets.resize(tokens, last);
+        }
         let offsets = Array::from_slice(&offsets, tokens)?;
-        Ok(Self {
-            shares,
-            states,
-            kernels: cuda::is_enabled().then_some(kernels),
-            padding,
-            offsets,
-        })
+        Ok(Self { shares, states, kernels, has_kernels: cuda::is_enabled(), offsets })
     }
 
     pub fn state(&mut self, block: usize) -> &mut Vec<Array> {
@@ -89,9 +89,9 @@ impl<'a> BatchPass<'a> {
         for share in &mut self.shares {
             let mut tokens = share.tokens.clone();
             let (pool, layout) = share.layout(block)?;
-            if let Some((kernels, scale)) = self.kernels.as_deref_mut().zip(plain_scale) {
+            if let Some(scale) = plain_scale.filter(|_| self.has_kernels) {
                 let own = tokens_of(queries, tokens.clone())?;
-                if let Some(result) = pool.attend(block, layout, kernels, &own, scale)? {
+                if let Some(result) = pool.attend(block, layout, self.kernels, &own, scale)? {
                     results.push(result);
                     continue;
                 }
@@ -109,10 +109,31 @@ impl<'a> BatchPass<'a> {
                     result.swapaxes(1, 2)?.flatten(0, 1)?.expand_dims(2)?
                 });
             }
+            if let Some(last) = results.last().filter(|_| share.padding > 0) {
+                let [_, heads, _, features] = last.dims()?;
+                results.push(last.get(-1..)?.broadcast_to([share.padding, heads, 1, features])?);
+            }
         }
-        if let Some(any) = results.last().filter(|_| self.padding > 0) {
-            let [_, heads, _, features] = any.dims()?;
-            results.push(any.get(..1)?.broadcast_to([self.padding, heads, 1, features])?);
+        ops::concatenate(results, 0)
+    }
+}
+
+impl InPlace for BatchPass<'_> {
+    fn attend_in_place(
+        &mut self,
+        block: usize,
+        qkv: &Array,
+        scale: f32,
+        store: &Store<'_>,
+    ) -> Result<Array> {
+        let mut results = Vec::new();
+        for share in &mut self.shares {
+            let [own, offsets] =
+                both(&[qkv, &self.offsets], |it| tokens_of(it, share.tokens.clone()))?;
+            let (pool, layout) = share.layout(block)?;
+            let queries = store(&own, &offsets, pool.destination(block, layout)?)?;
+            let result = pool.attend(block, layout, self.kernels, &queries, scale)?;
+            results.push(result.ok_or_else(too_large)?);
         }
         ops::concatenate(results, 0)
     }
@@ -121,12 +142,10 @@ impl<'a> BatchPass<'a> {
 impl Share<'_> {
     fn layout(&mut self, block: usize) -> Result<(&mut Pool, &mut Layout)> {
         let ring = self.pool.ring(block)?;
-        let known = self.layouts.iter().position(|(window, _)| *window == ring.window);
-        if known.is_none() {
-            self.layouts.push((ring.window, Layout::new(ring, &self.spans)?));
-        }
-        let index = known.unwrap_or(self.layouts.len() - 1);
-        Ok((self.pool, &mut self.layouts[index].1))
+        let make = || Ok((ring.window, Layout::new(ring, &self.spans, self.padding)?));
+        let (_, layout) =
+            find_or_add(&mut self.layouts, |(window, _)| *window == ring.window, make)?;
+        Ok((self.pool, layout))
     }
 }
 

@@ -9,6 +9,7 @@ use mlx_rs::fast::{CustomKernel, Launch};
 use mlx_rs::{Array, Dtype, Result};
 
 use crate::cuda::{Float, Header, SOFTMAX, is, literal};
+use crate::list::find_or_add;
 
 const THREADS: i32 = 128;
 
@@ -38,8 +39,8 @@ struct Settings {
 }
 
 impl Kernels {
-    /// Attends from `queries`, `[tokens, heads, 1, head_dim]`, to a pool's keys and values. It is
-    /// `None` if the kernel cannot take these arrays.
+    /// Attends from `queries`, `[tokens, heads, 1, head_dim]` or `[tokens, heads · head_dim]`, to a
+    /// pool's keys and values. It is `None` if the kernel cannot take these arrays.
     ///
     /// `places` is `[3, tokens]`: each token's row, its column, and how many columns it sees, which
     /// is at most `longest`.
@@ -53,10 +54,13 @@ impl Kernels {
         (places, longest): (&Array, i32),
         scale: f32,
     ) -> Result<Option<Array>> {
-        let ([tokens, heads, count, head_dim], dtype) = (queries.dims()?, queries.dtype());
-        let [height, kv_heads, columns, _] = keys.dims()?;
-        let fits = count == 1
-            && is(keys, &[height, kv_heads, columns, head_dim], dtype)
+        let ([_, kv_heads, columns, head_dim], dtype) = (keys.dims()?, queries.dtype());
+        let (tokens, heads) = match *queries.shape() {
+            [tokens, heads, 1, features] if features == head_dim => (tokens, heads),
+            [tokens, width] if width.checked_rem(head_dim) == Some(0) => (tokens, width / head_dim),
+            _ => return Ok(None),
+        };
+        let fits = keys.dtype() == dtype
             && is(values, keys.shape(), dtype)
             && is(places, &[3, tokens], Dtype::Uint32)
             && keys.size() > 0
@@ -94,11 +98,8 @@ impl Kernels {
     }
 
     fn get(&mut self, settings: Settings) -> Result<&[CustomKernel; 2]> {
-        let known = self.0.iter().position(|(other, _)| *other == settings);
-        if known.is_none() {
-            self.0.push((settings, settings.kernels()?));
-        }
-        Ok(&self.0[known.unwrap_or(self.0.len() - 1)].1)
+        let make = || Ok((settings, settings.kernels()?));
+        Ok(&find_or_add(&mut self.0, |(other, _)| *other == settings, make)?.1)
     }
 }
 

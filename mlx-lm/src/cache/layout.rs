@@ -1,5 +1,6 @@
 //! Where the tokens of one pass go in a pool, and what each of them may read there.
 
+use std::iter;
 use std::ops::Range;
 
 use mlx_rs::prelude::*;
@@ -68,8 +69,10 @@ impl Span {
 }
 
 impl Layout {
-    pub fn new(ring: Ring, spans: &[Span]) -> Result<Self> {
-        let tokens = || spans.iter().flat_map(|span| span.positions().map(|at| (span.row, at)));
+    /// For the tokens of `spans`, with the last repeated `padding` more times.
+    pub fn new(ring: Ring, spans: &[Span], padding: i32) -> Result<Self> {
+        let own = || spans.iter().flat_map(|span| span.positions().map(|at| (span.row, at)));
+        let tokens = || own().chain(iter::repeat_n(own().next_back(), padding as usize).flatten());
         let seen = || tokens().map(|(_, at)| ring.seen_from(at).len() as i32);
         let (rows, columns) = (tokens().map(|at| at.0), tokens().map(|at| at.1 % ring.columns));
         let numbers: Vec<_> = rows.chain(columns).chain(seen()).map(|n| n as u32).collect();

@@ -2,6 +2,8 @@
 
 mod batch;
 mod batch_pass;
+mod fixed_pass;
+pub(crate) mod in_place;
 pub(crate) mod kernel;
 mod layout;
 mod pool;
@@ -14,8 +16,9 @@ use mlx_rs::prelude::*;
 
 pub(crate) use self::batch::{BatchCache, RowSize};
 pub(crate) use self::batch_pass::{Attend, BatchPass};
+pub(crate) use self::fixed_pass::FixedPass;
 use crate::config::Config;
-use crate::error::ensure;
+use crate::error::{ensure, error};
 
 /// Each holds a copy of every recurrent state, which can be tens of megabytes.
 const MAX_SNAPSHOTS: usize = 4;
@@ -256,4 +259,8 @@ impl AttentionSlot {
 /// The earliest position that `position` attends to.
 pub(crate) fn first_visible(position: i32, window: Option<i32>) -> i32 {
     window.map_or(0, |window| (position + 1 - window).max(0))
+}
+
+fn no_keys(block: usize) -> Error {
+    error!(InvalidArgument, "block {block} kept no keys while it read the prompt")
 }

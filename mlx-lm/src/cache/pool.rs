@@ -3,10 +3,11 @@
 use mlx_rs::ops::ScatterMode;
 use mlx_rs::prelude::*;
 
+use super::in_place::{Destination, RowCopier};
 use super::kernel::Kernels;
 use super::layout::{Layout, Part, Ring};
-use super::{Cache, Slot, first_visible};
-use crate::error::{ensure, error};
+use super::{Cache, Slot, first_visible, no_keys};
+use crate::error::ensure;
 
 /// Rows that each have room for the same number of positions.
 pub(super) struct Pool {
@@ -16,6 +17,8 @@ pub(super) struct Pool {
     pub height: i32,
     /// One for each block, or `None` where it keeps no keys.
     blocks: Vec<Option<Buffers>>,
+    /// Only a pool that is written [in place](super::in_place) has one.
+    copier: Option<RowCopier>,
 }
 
 struct Buffers {
@@ -29,7 +32,7 @@ pub(super) type Contents = Vec<Option<[Array; 2]>>;
 
 impl Pool {
     /// A pool with no rows, for caches like `cache`. A pass may write `slack` positions too many.
-    pub fn new(cache: &Cache, capacity: i32, slack: i32) -> Result<Self> {
+    pub fn new(cache: &Cache, capacity: i32, slack: i32, is_in_place: bool) -> Result<Self> {
         let buffers = |(slot, arrays): (&Slot, Option<[Array; 2]>)| {
             let (Slot::Attention(slot), Some(arrays)) = (slot, arrays) else { return Ok(None) };
             let window = slot.store.window();
@@ -41,7 +44,10 @@ impl Pool {
             Ok(Some(Buffers { arrays, ring: Ring { columns, window } }))
         };
         let blocks = cache.slots.iter().zip(contents_of(cache)?).map(buffers);
-        Ok(Self { capacity, height: 0, blocks: blocks.collect::<Result<_>>()? })
+        let blocks = blocks.collect::<Result<Vec<Option<Buffers>>>>()?;
+        let first = blocks.iter().flatten().next().filter(|_| is_in_place);
+        let copier = first.map(|block| RowCopier::new(block.arrays[0].dtype())).transpose()?;
+        Ok(Self { capacity, height: 0, blocks, copier })
     }
 
     pub fn nbytes(&self) -> usize {
@@ -62,8 +68,11 @@ impl Pool {
         Ok(())
     }
 
-    /// A copy of a row of `len` positions. Until it is computed, the buffers cannot be written in place.
+    /// A copy of a row of `len` positions. Until it is computed, MLX copies the buffers to change them.
     pub fn read(&self, row: i32, len: i32) -> Result<Contents> {
+        if let Some(copier) = &self.copier {
+            return self.copy_in_place(copier, row, len, None);
+        }
         let copy = |block: &Buffers| {
             let runs = block.ring.runs(first_visible(len, block.ring.window)..len);
             let runs = if runs[1].is_empty() { &runs[..1] } else { &runs };
@@ -77,6 +86,9 @@ impl Pool {
 
     /// Fills a row of `len` positions.
     pub fn write(&mut self, row: i32, len: i32, contents: &Contents) -> Result<()> {
+        if let Some(copier) = &self.copier {
+            return self.copy_in_place(copier, row, len, Some(contents)).map(drop);
+        }
         for (block, new) in self.blocks.iter_mut().zip(contents) {
             let (Some(block), Some(new)) = (block, new) else { continue };
             let mut done = 0;
@@ -91,8 +103,34 @@ impl Pool {
         Ok(())
     }
 
+    /// Starts to copy `contents` into a row, or without them to copy the row out.
+    #[allow(unsafe_code)]
+    fn copy_in_place(
+        &self,
+        copier: &RowCopier,
+        row: i32,
+        len: i32,
+        contents: Option<&Contents>,
+    ) -> Result<Contents> {
+        let copy = |(index, block): (usize, &Option<Buffers>)| {
+            let Some(Buffers { arrays, ring }) = block.as_ref().filter(|_| len > 0) else {
+                return Ok(None);
+            };
+            let new = contents.map(|all| all[index].as_ref().ok_or_else(|| no_keys(index)));
+            let positions = first_visible(len, ring.window)..len;
+            // SAFETY: `resize` made the buffers, and the copy is started below.
+            unsafe { copier.copy(arrays, row, positions, new.transpose()?) }.map(Some)
+        };
+        let copies = self.blocks.iter().enumerate().map(copy).collect::<Result<Contents>>()?;
+        async_eval(&copies).map(|()| copies)
+    }
+
     /// Zeroes a row. A mask hides any finite value from the row's next text, but not NaN.
     pub fn erase(&mut self, row: i32) -> Result<()> {
+        // A fused pass reads nothing that its row has not written.
+        if self.copier.is_some() {
+            return Ok(());
+        }
         for array in self.blocks.iter_mut().flatten().flat_map(|block| &mut block.arrays) {
             array.set(row, 0.0)?;
         }
@@ -122,6 +160,12 @@ impl Pool {
                 unsafe { array.scatter_unchecked(places, &windows, [0, 2], ScatterMode::Replace) }?;
         }
         Ok(())
+    }
+
+    /// Where a kernel may write the new keys and values instead.
+    pub fn destination<'a>(&'a self, block: usize, layout: &'a Layout) -> Result<Destination<'a>> {
+        ensure!(self.copier.is_some(), InvalidArgument, "the pool is not written in place");
+        Ok(Destination { buffers: &self.buffers(block)?.arrays, places: &layout.places })
     }
 
     /// The keys and values that one part of a pass reads.
@@ -162,8 +206,4 @@ pub(super) fn contents_of(cache: &Cache) -> Result<Contents> {
 
 pub(super) fn both<T>(pair: &[T; 2], map: impl Fn(&T) -> Result<Array>) -> Result<[Array; 2]> {
     Ok([map(&pair[0])?, map(&pair[1])?])
-}
-
-fn no_keys(block: usize) -> Error {
-    error!(InvalidArgument, "block {block} kept no keys while it read the prompt")
 }

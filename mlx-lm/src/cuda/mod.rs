@@ -70,7 +70,12 @@ impl Header {
         outputs: &[&str],
         body: &str,
     ) -> Result<CustomKernel> {
-        CustomKernel::cuda(name, inputs, outputs, body, CudaKernelOptions::new().header(&self.0))
+        CustomKernel::cuda(name, inputs, outputs, body, self.options())
+    }
+
+    /// The options of a kernel with this header.
+    pub(crate) fn options(&self) -> CudaKernelOptions<'_> {
+        CudaKernelOptions::new().header(&self.0)
     }
 
     /// The kernel that finishes a split attention. The header must include [`SOFTMAX`].

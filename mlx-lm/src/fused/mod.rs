@@ -1,15 +1,18 @@
-//! Decoding of a single row on CUDA, with five kernels of our own for each layer.
+//! Decoding on CUDA, with kernels of our own. [`batch`] takes several rows, and the rest one.
 //!
 //! A step on a GPU is bound by how many operations the host has to schedule and by how fast the
-//! weights are read, so each matrix product takes in the small operations around it.
+//! weights are read, so for one row each matrix product takes in the small operations around it.
 //!
-//! No kernel writes to an input. The newest keys and values are kept in a short array that each
+//! Those kernels write to no input. The newest keys and values are kept in a short array that each
 //! step copies and extends, and MLX's own operations move them into the cache when it is full.
 
 #![allow(unsafe_code)]
 
 mod attention;
+mod batch;
+mod heads;
 mod layout;
+mod pointwise;
 mod products;
 #[cfg(test)]
 mod tests;
@@ -19,9 +22,12 @@ use std::any::Any;
 use mlx_rs::nn::{Activation, Linear, RmsNorm};
 use mlx_rs::{Array, Result};
 
-use self::attention::{Attention, Past, Settings};
+use self::attention::{Attention, Past};
+pub(crate) use self::batch::FusedBatch;
+use self::heads::Settings;
 use self::products::{Matrix, Product, Recipe};
-use crate::cache::{AttentionSlot, Cache, Memory, Slot, first_visible};
+use crate::cache::kernel::Kernels;
+use crate::cache::{AttentionSlot, Cache, FixedPass, Memory, Slot, first_visible};
 use crate::cuda::{Float, is_enabled};
 use crate::error::error;
 use crate::layers::{self, DenseBlock, Mlp, Norm, Transformer};
@@ -35,6 +41,8 @@ pub(crate) struct FusedStep<'a> {
     model: &'a Model,
     /// The inner `None` is for a model or device that the kernels do not serve.
     plan: Option<Option<Plan>>,
+    batch: Option<Option<FusedBatch<'a>>>,
+    kernels: Kernels,
 }
 
 struct Plan {
@@ -45,22 +53,40 @@ struct Plan {
 
 impl<'a> FusedStep<'a> {
     pub(crate) fn new(model: &'a Model) -> Self {
-        Self { model, plan: None }
+        Self { model, plan: None, batch: None, kernels: Kernels::default() }
     }
 
     /// What [`Model::next_logits`] gives, or `None` if that has to take this step.
+    ///
+    /// A cache of several rows is changed in place, so it must have no clones, and the logits must
+    /// be started before the next step.
     pub(crate) fn next_logits(
         &mut self,
         tokens: &Array,
         cache: &mut Cache,
     ) -> Result<Option<Array>> {
-        if tokens.shape() != [1, 1]
-            || cache.is_empty()
-            || !cache.padding.is_empty()
-            || cache.is_wide
-        {
-            return Ok(None);
+        match tokens.shape() {
+            _ if cache.is_empty() || cache.is_wide => Ok(None),
+            [1, 1] => self.for_one_row(tokens, cache),
+            [_, 1] => self.for_several_rows(tokens, cache),
+            _ => Ok(None),
         }
+    }
+
+    fn for_several_rows(&mut self, tokens: &Array, cache: &mut Cache) -> Result<Option<Array>> {
+        if self.batch.is_none() {
+            self.batch = Some(FusedBatch::new(self.model)?);
+        }
+        let Some(Some(batch)) = &self.batch else { return Ok(None) };
+        let pass = FixedPass::new(cache, &mut self.kernels)?;
+        // SAFETY: Only `generate_batch` gets here. It never clones its cache or lets it out, and
+        // starts each step before the next.
+        let hidden = unsafe { batch.hidden(&tokens.squeeze(1)?, pass) }?;
+        cache.len += 1;
+        self.model.head(&hidden).map(Some)
+    }
+
+    fn for_one_row(&mut self, tokens: &Array, cache: &mut Cache) -> Result<Option<Array>> {
         if self.plan.is_none() {
             self.plan = Some(if is_enabled() { Plan::new(self.model)? } else { None });
         }

@@ -9,6 +9,7 @@ use mlx_rs::{Array, Dtype, Result};
 use super::layout::{Format, Layout, MAX_MATRICES};
 use crate::cuda::{Float, Header, absent, is, numbers};
 use crate::error::error;
+use crate::list::find_or_add;
 
 /// A weight, and the bias that is added to its product.
 #[derive(Clone, Copy)]
@@ -65,11 +66,9 @@ impl Product {
         let mut modules: Vec<Module> = Vec::new();
         let mut products = Vec::new();
         for (recipe, layout) in recipes.iter().zip(&layouts) {
-            let known = modules.iter().position(|module| module.format == layout.format);
-            if known.is_none() {
-                modules.push(Module::new(layout.format, &layouts)?);
-            }
-            products.push(modules[known.unwrap_or(modules.len() - 1)].bind(recipe, layout));
+            let make = || Module::new(layout.format, &layouts);
+            let module = find_or_add(&mut modules, |module| module.format == layout.format, make)?;
+            products.push(module.bind(recipe, layout));
         }
         Ok(Some(products))
     }

@@ -181,7 +181,8 @@ impl<'a> Engine<'a> {
     fn start(&mut self, tokens: &Array) -> Result<Choice> {
         let logits = match self.fused.next_logits(tokens, self.cache.get())? {
             Some(logits) => {
-                self.summaries[0].fused_steps += 1;
+                let running = self.summaries.iter_mut().filter(|row| row.finish_reason.is_none());
+                running.for_each(|row| row.fused_steps += 1);
                 logits
             }
             None => self.model.next_logits(tokens, self.cache.get())?,

@@ -10,6 +10,7 @@ use mlx_rs::tree;
 
 use super::{LoadOptions, fp8, gguf, skeleton};
 use crate::config::Config;
+use crate::cuda;
 use crate::decoder::Decoder;
 use crate::device::{release, to_device};
 use crate::error::{ensure, in_file};
@@ -67,6 +68,9 @@ fn adopt(mut model: Model, weights: Weights) -> Result<Model> {
         }
     }
     nn::load(&mut model, weights, options)?;
+    if cuda::is_enabled() {
+        model.join_projections()?;
+    }
     Ok(model)
 }
 

@@ -102,7 +102,8 @@ impl Scheduler<'_> {
     /// How many spare rows may be allocated when a request joins its batch.
     pub(super) fn spare_rows(&self, id: RequestId) -> i32 {
         let free = self.budget.bytes.saturating_sub(self.held().max(self.committed()));
-        (free / self.need_to_start(id).max(1)).saturating_sub(1).min(self.options.max_rows) as i32
+        let most = self.options.max_rows.saturating_sub(self.rows().count());
+        (free / self.need_to_start(id).max(1)).min(most).saturating_sub(1) as i32
     }
 
     /// Makes the newest requests wait until the others fit, and then frees what is only spare.

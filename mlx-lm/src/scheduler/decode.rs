@@ -42,7 +42,9 @@ impl Scheduler<'_> {
             self.flights[batch] = self.launch(batch, Some((&plans, &sampling.ids)))?;
         }
         let mut tokens = sampling.finish()?.into_iter();
+        let fused_steps = usize::from(self.batches[batch].is_in_place);
         for Plan { id, drafts, .. } in plans {
+            self.sequences.entry(id).and_modify(|it| it.summary.fused_steps += fused_steps);
             let own = tokens.by_ref().take(drafts.len() + 1).collect();
             let before = self.sequences[&id].text.len();
             leavers.extend(self.accept(id, own, &drafts).map(|leaving| (id, leaving)));

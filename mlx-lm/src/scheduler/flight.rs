@@ -4,6 +4,7 @@ use mlx_rs::prelude::*;
 
 use super::sampler::pick;
 use super::{RequestId, Scheduler};
+use crate::decoder::Pass;
 
 /// A pass that has been started, and whose tokens have yet to be chosen.
 pub(super) struct Flight {
@@ -33,6 +34,7 @@ impl Flight {
 
 impl Scheduler<'_> {
     /// Starts a pass of all the tokens that the rows have not read, if there are any.
+    #[allow(unsafe_code)]
     pub(super) fn launch(
         &mut self,
         batch: usize,
@@ -67,14 +69,26 @@ impl Scheduler<'_> {
             return Ok(None);
         }
         if self.pads && outputs.len() < order.len() {
-            order.resize(padded(order.len()), order[0]);
-            lengths.resize(order.len(), lengths[0]);
+            let last = order.len() - 1;
+            order.resize(padded(order.len()), order[last]);
+            lengths.resize(order.len(), lengths[last]);
         }
         let known =
             (!known.is_empty()).then(|| Array::from_slice(&known, known.len())).transpose()?;
         let tokens = pick(&ops::concatenate(chosen.into_iter().chain(&known), 0)?, &order)?;
         let batch = &mut self.batches[batch];
-        let hidden = self.model.step(&tokens, &counts, lengths, batch)?;
+        let (is_wide, fused) = (batch.is_wide, self.fused.as_ref().filter(|_| batch.is_in_place));
+        let cache = batch.start_pass(&counts, tokens.size())?;
+        let hidden = match fused {
+            // SAFETY: A pool hands out only copies. The logits are started below, and if anything
+            // fails the batch is abandoned.
+            Some(fused) => unsafe { fused.hidden(&tokens, cache) }?,
+            None => {
+                let tokens = tokens.expand_dims(1)?;
+                let pass = Pass::in_batch(&tokens, &self.model.memory, cache, lengths)?;
+                self.model.run_blocks(pass, is_wide)?.squeeze(1)?
+            }
+        };
         let logits = self.model.head(&pick(&hidden, &outputs)?)?;
         async_eval(&logits)?;
         for (plan, count) in plans.iter().zip(counts.into_iter().filter(|&count| count > 0)) {

@@ -40,6 +40,7 @@ pub use self::update::{SchedulerStats, Token, Update};
 use crate::cache::{BatchCache, Cache, Memory};
 use crate::device::is_on_cuda;
 use crate::error::ensure;
+use crate::fused::FusedBatch;
 use crate::memory::{STEPS_BETWEEN_RELEASES, Wired, release_freed_buffers};
 use crate::model::Model;
 use crate::tokenizer::Tokenizer;
@@ -73,6 +74,7 @@ pub struct Scheduler<'a> {
     looks_ahead: bool,
     /// Whether passes with prompts are padded to one of a few sizes.
     pads: bool,
+    fused: Option<FusedBatch<'a>>,
     context_length: usize,
     /// The tokens that end a reply.
     ends: Vec<u32>,
@@ -118,13 +120,17 @@ impl<'a> Scheduler<'a> {
         let context_length = budget.longest_text(most.min(i32::MAX as usize / 2))?;
         let min_capacity = budget.min_capacity(options.max_rows, is_on_cpu);
         let slack = options.max_drafts() as i32;
+        let fused = FusedBatch::new(model)?;
         let batch = |is_wide| BatchCache::new(min_capacity, context_length as i32, slack, is_wide);
+        let mut batches = [false, true].map(batch);
+        batches[0].is_in_place = fused.is_some();
         Ok(Self {
             model,
             tokenizer,
             chunk,
             looks_ahead,
             pads: is_on_cuda(),
+            fused,
             context_length,
             ends: model.config.eos_tokens.iter().copied().chain(tokenizer.end_tokens()).collect(),
             stats: SchedulerStats { memory_budget: budget.bytes, ..SchedulerStats::default() },
@@ -132,7 +138,7 @@ impl<'a> Scheduler<'a> {
             sequences: BTreeMap::new(),
             waiting: BTreeSet::new(),
             readers: VecDeque::new(),
-            batches: [false, true].map(batch),
+            batches,
             flights: [None, None],
             blank,
             prefixes: Prefixes::default(),

@@ -4,9 +4,9 @@ use std::fs;
 use std::path::Path;
 
 /// Each may use only those before it.
-const ORDER: &str = "error files fields device cuda source reply tokenizer config cache decoder \
-                     layers models model load memory fused generate scheduler chat evaluate save \
-                     quantize lora";
+const ORDER: &str = "error list files fields device cuda source reply tokenizer config cache \
+                     decoder layers models model load memory fused generate scheduler chat \
+                     evaluate save quantize lora";
 
 /// The text of a module's files, without comments and unit tests.
 fn code(path: &Path) -> String {

@@ -124,7 +124,8 @@ impl CustomKernel {
     /// # Safety
     /// For these inputs, whatever their values, and this launch, the kernel must:
     /// - finish, and touch no memory outside its arrays;
-    /// - leave its inputs unchanged;
+    /// - leave its inputs unchanged, unless all that shares their memory is meant to see the change,
+    ///   and is computed in a known order;
     /// - write every element of every output, unless the launch has an
     ///   [`init_value`](Launch::init_value);
     /// - not mention the shape, strides or rank of an input that has no axes.

@@ -1,19 +1,8 @@
 // Attention for one new position: query and key norms, RoPE, the cache update and the softmax.
 //
 // Block (head, split) attends over one stretch of the past. KV_HEADS more blocks in the first
-// row of the grid write the recent positions out again, with the new one added. Constants:
-//   HEADS, KV_HEADS
-//   INTERLEAVED  RoPE rotates neighbours, not the two halves of a head
-
-struct Norm {
-  const T* gain;  // null for no norm
-  float eps;
-};
-
-struct Rope {
-  const float* periods;  // null for the powers of `base`
-  float base, scale;
-};
+// row of the grid write the recent positions out again, with the new one added.
+// Constants: HEADS, KV_HEADS
 
 struct Step {
   const T* qkv;  // the new position's query, key and value heads
@@ -40,33 +29,6 @@ struct Step {
   }
 };
 
-// One warp normalizes and rotates one head.
-__device__ inline void rotate(const T* head, Norm norm, const Step& step, T* out) {
-  const T* gain = norm.gain;
-  int lane = threadIdx.x % 32;
-  float shrink = 1;
-  if (gain) {
-    float squares = 0;
-    for (int i = lane; i < HEAD_DIM; i += 32) squares += float(head[i]) * float(head[i]);
-    shrink = rsqrtf(lane_sum(squares) / HEAD_DIM + norm.eps);
-  }
-#pragma unroll
-  for (int first = 0; first < HEAD_DIM / 2; first += 32) {
-    int pair = first + lane;
-    if (pair >= HEAD_DIM / 2) break;
-    int i = INTERLEAVED ? 2 * pair : pair;
-    int j = INTERLEAVED ? i + 1 : i + HEAD_DIM / 2;
-    float a = float(head[i]) * (gain ? shrink * float(gain[i]) : 1);
-    float b = float(head[j]) * (gain ? shrink * float(gain[j]) : 1);
-    const Rope& rope = step.rope;
-    float period = rope.periods ? rope.periods[pair] : powf(rope.base, 2.0f * pair / HEAD_DIM);
-    float sine, cosine;
-    sincosf(step.position * rope.scale / period, &sine, &cosine);
-    out[i] = T(a * cosine - b * sine);
-    out[j] = T(a * sine + b * cosine);
-  }
-}
-
 struct NewPosition {
   Packet query[HEAD_PACKETS];
   Packet sides[2][HEAD_PACKETS];
@@ -77,9 +39,10 @@ __device__ inline void prepare(const Step& step, int head, int kv_head, NewPosit
   const T* value = key + KV_HEADS * HEAD_DIM;
   int warp = threadIdx.x / 32;
   if (warp == 0) {
-    rotate(step.qkv + head * HEAD_DIM, step.query_norm, step, reinterpret_cast<T*>(fresh.query));
+    rotate(step.qkv + head * HEAD_DIM, step.query_norm, step.rope, step.position,
+           reinterpret_cast<T*>(fresh.query));
   } else if (warp == 1) {
-    rotate(key, step.key_norm, step, reinterpret_cast<T*>(fresh.sides[0]));
+    rotate(key, step.key_norm, step.rope, step.position, reinterpret_cast<T*>(fresh.sides[0]));
   } else {
     for (int i = threadIdx.x - 64; i < HEAD_DIM; i += THREADS - 64) {
       reinterpret_cast<T*>(fresh.sides[1])[i] = value[i];

@@ -3,29 +3,24 @@ use mlx_rs::fast;
 use mlx_rs::nn::{RmsNorm, Rope, RopeOptions};
 use mlx_rs::prelude::*;
 
+use super::pointwise::split_heads;
 use super::{Samples, check, has_kernels, wide};
 use crate::cuda::Float;
-use crate::fused::attention::{Attention, Past, Settings};
+use crate::fused::attention::{Attention, Past};
+use crate::fused::heads::Settings;
 
 /// The output heads, and the recent positions with the new one.
 fn reference(settings: Settings, qkv: &Array, past: &Past) -> mlx_rs::Result<(Array, Array)> {
-    let Settings { heads, kv_heads, head_dim, scale, rope, query_norm, key_norm } = settings;
-    let parts = wide(qkv)?.reshape([1, -1, 1, head_dim])?.split_at([heads, heads + kv_heads], 1)?;
-    let rotate = |x: &Array, norm: Option<&RmsNorm>| {
-        let x = match norm {
-            Some(norm) => fast::rms_norm(x, &wide(norm.weight())?, norm.eps())?,
-            None => x.clone(),
-        };
-        wide(&rope.apply(&x, past.position)?.astype(qkv.dtype())?)
-    };
-    let new = ops::concatenate([&rotate(&parts[1], key_norm)?, &parts[2]], 0)?;
+    let [query, key, value] =
+        split_heads(settings, qkv, &Array::from_slice(&[past.position], [1])?)?;
+    let new = ops::concatenate([key, value], 0)?;
     let recent = ops::concatenate(past.recent.map(wide).transpose()?.iter().chain([&new]), 2)?;
     let stored =
         wide(&ops::concatenate([past.keys, past.values], 0)?)?.get((.., .., ..past.stored))?;
     let visible = ops::concatenate([&stored, &recent], 2)?.get((.., .., past.hidden..))?;
-    let (query, keys, values) =
-        (rotate(&parts[0], query_norm)?, visible.get(..1)?, visible.get(1..)?);
-    let out = fast::scaled_dot_product_attention(&query, &keys, &values, scale, Mask::None)?;
+    let (keys, values) = (visible.get(..1)?, visible.get(1..)?);
+    let out =
+        fast::scaled_dot_product_attention(&query, &keys, &values, settings.scale, Mask::None)?;
     Ok((out.reshape([1, -1])?, recent))
 }
 

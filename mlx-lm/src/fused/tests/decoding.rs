@@ -96,9 +96,10 @@ fn generation_counts_its_fused_steps() -> Result<()> {
         Ok(batch.summaries()[0].fused_steps())
     };
     assert_eq!(Device::cpu().scope(|| fused_steps(&[[1, 2, 3]]))?, 0);
-    assert_eq!(fused_steps(&[[1, 2, 3], [4, 5, 6]])?, 0);
+    assert_eq!(Device::cpu().scope(|| fused_steps(&[[1, 2, 3], [4, 5, 6]]))?, 0);
     if has_kernels() {
         assert_eq!(fused_steps(&[[1, 2, 3]])?, 4);
+        assert_eq!(fused_steps(&[[1, 2, 3], [4, 5, 6]])?, 4);
     }
     Ok(())
 }

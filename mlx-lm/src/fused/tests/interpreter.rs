@@ -9,13 +9,13 @@ use serde_json::json;
 use super::check;
 use super::decoding::model;
 use crate::cache::{Memory, first_visible};
-use crate::fused::attention::Settings;
+use crate::fused::heads::Settings;
 use crate::fused::products::{Matrix, Recipe};
 use crate::fused::steps;
 use crate::model::Model;
 use crate::models::FAMILIES;
 
-fn product(recipe: &Recipe, x: &Array, residual: &Array) -> mlx_rs::Result<Array> {
+pub(super) fn product(recipe: &Recipe, x: &Array, residual: &Array) -> mlx_rs::Result<Array> {
     let apply = |Matrix { weight, bias }: &Matrix, x: &Array| match bias {
         Some(bias) => weight.project(x)? + *bias,
         None => weight.project(x),

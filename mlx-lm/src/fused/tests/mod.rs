@@ -4,8 +4,10 @@
 mod support;
 
 mod attention;
+mod batch;
 mod decoding;
 mod interpreter;
+mod pointwise;
 mod pool;
 mod products;
 

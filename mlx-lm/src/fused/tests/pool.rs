@@ -3,6 +3,7 @@ use mlx_rs::fast;
 use mlx_rs::prelude::*;
 
 use super::{Samples, check, has_kernels, wide};
+use crate::cache::in_place::RowCopier;
 use crate::cache::kernel::Kernels;
 
 const SCALE: f32 = 0.17;
@@ -68,4 +69,52 @@ fn f16_heads_that_leave_lanes_idle() -> Result<()> {
 #[test]
 fn f32_narrow_heads() -> Result<()> {
     matches_plain_operations(Dtype::Float32, [4, 2, 12])
+}
+
+#[test]
+fn a_run_that_wraps_around_is_copied_in_and_out_and_nothing_else_changes() -> Result<()> {
+    if !has_kernels() {
+        return Ok(());
+    }
+    for (dtype, heads, features) in [(Dtype::Bfloat16, 3, 104), (Dtype::Float32, 1, 4)] {
+        let (mut samples, copier) = (Samples::new(dtype), RowCopier::new(dtype)?);
+        let mut pair = |shape: [i32; 4]| -> Result<_> {
+            Ok([samples.normal(&shape, 1.0)?, samples.normal(&shape, 1.0)?])
+        };
+        let (pool, [keys, values]) =
+            (pair([3, heads, 7, features])?, pair([1, features, 9, heads])?);
+        // Every stride of these views is unusual.
+        let view = |all: &Array| all.swapaxes(1, 3)?.get((.., .., 2..7));
+        let new = [view(&keys)?, view(&values)?];
+        let [keys, values] = pool.each_ref().map(|all| all * 1);
+        let mut expected = [keys?, values?];
+        let columns = Array::from_slice(&[4, 5, 6, 0, 1], [5])?;
+        let [keys, values] = pool.each_ref().map(|all| all.get(1..2)?.take(&columns, 2));
+        let old = [keys?, values?];
+        for (all, new) in expected.iter_mut().zip(&new) {
+            all.set((1..2, .., 4..), new.get((.., .., ..3))?)?;
+            all.set((1..2, .., ..2), new.get((.., .., 3..))?)?;
+        }
+        eval((&pool, &expected, &old))?;
+
+        let copy = |row, positions, new| {
+            // SAFETY: The pool has no gaps and no lazy readers, and each copy is started at once.
+            let copied = unsafe { copier.copy(&pool, row, positions, new) }?;
+            async_eval(&copied).map(|()| copied)
+        };
+        let (before, written) = (copy(1, 11..16, None)?, copy(1, 11..16, Some(&new))?);
+        let after = copy(1, 11..16, None)?;
+        eval((&written, &after))?;
+        for (name, actual, expected) in
+            [("before", &before, &old), ("after", &after, &new), ("pool", &pool, &expected)]
+        {
+            for (actual, expected) in actual.iter().zip(expected) {
+                check(name, actual, expected, 0.0)?;
+            }
+        }
+        for (row, positions, new) in [(3, 0..5, None), (0, 0..8, None), (0, 0..4, Some(&new))] {
+            assert!(copy(row, positions, new).is_err());
+        }
+    }
+    Ok(())
 }

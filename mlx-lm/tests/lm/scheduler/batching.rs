@@ -6,7 +6,7 @@ use mlx_lm::{
 use mlx_rs::prelude::*;
 
 use super::{Harness, TOKENIZER, alone, both_ways, greedy, random_tokens};
-use crate::fixtures::{Copy, exactly, generate, model, prompt, reference_tokens, tokenizer};
+use crate::fixtures::{Copy, exactly, generate, load, model, prompt, reference_tokens, tokenizer};
 use crate::support::assert_error;
 
 /// With full attention, a window, shared keys, a compressed cache, and two kinds of state.
@@ -65,6 +65,32 @@ fn rows_of_very_different_lengths_grow_side_by_side() {
         let replies = Harness::new(&model, options).run_all(requests);
         for ((prompt, (_, count)), reply) in prompts.iter().zip(sizes).zip(replies) {
             assert_eq!(reply.ids(), generate(&model, prompt, exactly(count)), "{name}");
+        }
+    }
+}
+
+/// On CUDA these models have the fused pass, which writes into its rows behind MLX's back.
+#[test]
+fn rows_that_grow_wrap_around_and_are_reused_leave_their_prefixes_whole() {
+    let is_fused = mlx_rs::backend::has_cuda() && std::env::var_os("MLX_RS_CUDA_KERNELS").is_none();
+    // The first outgrows its row, and the third is too long to share its buffers.
+    let sizes = [(1000, 40), (3, 30), (2100, 12), (40, 3), (6, 20), (1, 9)];
+    for (name, options) in both_ways(["llama3", "qwen2"]) {
+        let longer =
+            |config: &mut serde_json::Value| config["max_position_embeddings"] = 4096.into();
+        let model = load(Copy::of(name).edit_json("config.json", longer)).unwrap();
+        let mut harness = Harness::new(&model, options.max_rows(3));
+        let mut prompts =
+            Vec::from_iter((0..).zip(sizes).map(|(n, size)| random_tokens(n, size.0)));
+        for turn in 0..2 {
+            let requests = prompts.iter().zip(sizes).map(|(prompt, size)| greedy(prompt, size.1));
+            let replies = harness.run_all(requests);
+            for ((prompt, (_, count)), reply) in prompts.iter_mut().zip(sizes).zip(replies) {
+                assert_eq!(reply.ids(), generate(&model, prompt, exactly(count)), "{name}");
+                assert!(turn == 0 || reply.summary().cached_tokens() == prompt.len() - 2, "{name}");
+                assert_eq!(reply.summary().fused_steps() > 0, is_fused, "{name}");
+                prompt.extend(reply.ids().into_iter().chain([7]));
+            }
         }
     }
 }
