@@ -8,20 +8,14 @@ use diffy::Patch;
 use crate::Result;
 use crate::sources::Files;
 
-/// Applies `vendor/patches`. Where one does not fit, its namesake in `older/` is tried.
+/// Applies `vendor/patches`.
 pub fn apply_ours(files: &mut Files) -> Result<()> {
     let is_patch = |(name, _): &(String, _)| name.starts_with("vendor/patches/");
     let patches: Files;
     (patches, *files) = mem::take(files).into_iter().partition(is_patch);
-    for (name, text) in patches.iter().filter(|(name, _)| !name.contains("/older/")) {
-        let mut attempt = |text| {
-            let patch = Patch::from_bytes(text)?;
-            apply(files, target(&patch)?, &patch)
-        };
-        if let Err(error) = attempt(text) {
-            let older = patches.get(&name.replace("/patches/", "/patches/older/"));
-            older.and_then(|text| attempt(text).ok()).ok_or(format!("{name}: {error}"))?;
-        }
+    for (name, text) in &patches {
+        let patch = Patch::from_bytes(text)?;
+        apply(files, target(&patch)?, &patch).map_err(|error| format!("{name}: {error}"))?;
     }
     Ok(())
 }

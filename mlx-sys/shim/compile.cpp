@@ -7,10 +7,6 @@
 #include "tracers.h"
 #include "transforms.h"
 
-#ifdef MLX_STATIC
-#include "src/kernel_cache.h"
-#endif
-
 using namespace shim;
 
 namespace {
@@ -103,10 +99,10 @@ struct CacheEntry {
   }
 };
 
-// Without our patch, MLX loads its CPU kernels from a folder that any user can write to.
+// Without our patch, MLX compiles CPU kernels into a folder that any user can write to.
 bool can_fuse() {
 #ifdef MLX_STATIC
-  return mx::default_device() == mx::Device::gpu || mlx_rs::can_keep_kernels();
+  return true;
 #else
   return mx::default_device() == mx::Device::gpu;
 #endif

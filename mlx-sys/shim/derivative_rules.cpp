@@ -117,6 +117,34 @@ mx::array scatter_updates_vjp(const mx::array& node, const mx::array& cotangent)
   return mx::where(has_won, gathered, constant(0, node), s);
 }
 
+// MLX scatters a strided view's cotangent one element at a time. Where the view is made of whole
+// rows of its input, as the windows of pooling are, this scatters rows.
+std::optional<mx::array> rows_vjp(const mx::array& node, const mx::array& cotangent) {
+  auto [shape, strides, offset] = state_of<mx::AsStrided>(node);
+  auto s = node.primitive().stream();
+  auto& input = node.inputs()[0];
+  if (shape.size() < 2 || strides.back() != 1 || input.size() > INT32_MAX || node.size() > INT32_MAX) {
+    return {};
+  }
+  int length = shape.back();
+  shape.pop_back();
+  strides.pop_back();
+  bool is_whole = offset % length == 0 && input.size() % length == 0;
+  for (auto& stride : strides) {
+    is_whole = is_whole && stride % length == 0;
+    stride /= length;
+  }
+  if (!is_whole) {
+    return {};
+  }
+  int rows = input.size() / length;
+  auto places = mx::as_strided(mx::arange(rows, s), shape, strides, offset / length, s);
+  auto sums = mx::scatter_add(
+      mx::zeros({rows, length}, node.dtype(), s), mx::flatten(places, s),
+      mx::reshape(cotangent, {-1, 1, length}, s), 0, s);
+  return mx::reshape(sums, input.shape(), s);
+}
+
 // The cotangent convolved with the weight turned round. MLX crops that by positions of the spread
 // input, and not of the input itself.
 mx::array convolution_input_vjp(const mx::array& node, const mx::array& cotangent) {
@@ -264,6 +292,10 @@ Arrays shim::vjp_rule(const mx::array& node, const Arrays& cotangents, const Pos
     return for_each(varied, [&](int input) {
       return input == 0 ? by_mlx(cotangent, 0) : scatter_updates_vjp(node, cotangent);
     });
+  } else if (name == "AsStrided") {
+    if (auto result = rows_vjp(node, cotangent)) {
+      return {*result};
+    }
   } else if (name == "Convolution") {
     return for_each(varied, [&](int input) {
       return input == 0 ? convolution_input_vjp(node, cotangent)

@@ -117,6 +117,11 @@ auto state_of(const mx::array& node) {
   return static_cast<const Primitive&>(*original(node)).state();
 }
 
+// Whether the node is on the CPU, in a build that has our kernels for it.
+inline bool runs_on_our_kernels(const mx::array& node) {
+  return node.primitive().device() == mx::Device::cpu && mlx_rs_cpu_vector_bits() > 0;
+}
+
 inline void set_primitive(const mx::array& node, std::shared_ptr<mx::Primitive> primitive) {
   for (auto& output : node.outputs()) {
     output.primitive_ptr() = primitive;
@@ -154,7 +159,7 @@ void guard_large(const mx::array& node);
 void guard_split(const mx::array& node);
 void guard_reduction(const mx::array& node);
 void guard_convolution(const mx::array& node);
-void widen_quantized_product(const mx::array& node, bool is_gathered);
+void widen_quantized_product(const mx::array& node);
 
 // And this mends the kinds that CUDA's kernels would get wrong.
 void guard_cuda(const mx::array& node, std::string_view name);

@@ -46,14 +46,12 @@ void reduce_in_steps(const mx::array& node) {
 
 // Whether our own CPU kernels, which count in 64 bits, take the node.
 bool is_ours(const mx::array& node, std::string_view name) {
-  if (mlx_rs_cpu_vector_bits() == 0 || !mx::issubdtype(node.dtype(), mx::floating) ||
-      node.dtype() == mx::float64) {
-    return false;
-  } else if (is_one_of(name, {"QuantizedMatmul", "GatherQMM"})) {
-    return node.inputs()[2].dtype() != mx::uint8; // The scales of the affine format.
-  }
-  return is_one_of(
-      name, {"Sum", "Prod", "Min", "Max", "Softmax", "LogSumExp", "Matmul", "AddMM", "GatherMM"});
+  return runs_on_our_kernels(node) && mx::issubdtype(node.dtype(), mx::floating) &&
+      node.dtype() != mx::float64 &&
+      is_one_of(
+             name,
+             {"Sum", "Prod", "Min", "Max", "Softmax", "LogSumExp", "Matmul", "AddMM", "GatherMM",
+              "QuantizedMatmul", "GatherQMM"});
 }
 
 bool overflows_on_cpu(const mx::array& node, std::string_view name) {
@@ -97,7 +95,7 @@ void shim::guard_large(const mx::array& node) {
   }
   auto name = name_of(node);
   bool is_on_cpu = node.primitive().device() == mx::Device::cpu;
-  if (is_on_cpu && is_ours(node, name)) {
+  if (is_ours(node, name)) {
     return;
   } else if (is_reduction(name) && inputs[0].size() / node.size() > INT_MAX) {
     reduce_in_steps(node);

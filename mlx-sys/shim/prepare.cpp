@@ -104,8 +104,8 @@ void guard_kernel(const mx::array& node, std::string_view name, bool has_windows
     node.dtype() == mx::float64 ? require_positive_diagonal<double>(node)
                                 : require_positive_diagonal<float>(node);
   } else if (is_one_of(name, {"QuantizedMatmul", "GatherQMM"})) {
-    widen_quantized_product(node, name == "GatherQMM");
-  } else if (name.starts_with("Compiled")) {
+    widen_quantized_product(node);
+  } else if (name.starts_with("Compiled") && !runs_on_our_kernels(node)) {
     distinguish_constants(node);
   } else if (has_windows && is_reduction(name)) {
     guard_reduction(node);

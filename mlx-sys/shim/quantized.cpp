@@ -4,15 +4,9 @@
 
 using namespace shim;
 
-void shim::widen_quantized_product(const mx::array& node, bool is_gathered) {
+void shim::widen_quantized_product(const mx::array& node) {
   auto stream = node.primitive().stream();
-  if (stream.device != mx::Device::cpu || node.itemsize() != 2) {
-    return;
-  }
-  auto mode = is_gathered ? std::get<2>(state_of<mx::GatherQMM>(node))
-                          : std::get<2>(state_of<mx::QuantizedMatmul>(node));
-  bool has_our_kernel = mode == mx::QuantizationMode::Affine && mlx_rs_cpu_vector_bits() > 0;
-  if (has_our_kernel) {
+  if (stream.device != mx::Device::cpu || node.itemsize() != 2 || runs_on_our_kernels(node)) {
     return;
   }
   auto inputs = node.inputs();

@@ -132,6 +132,20 @@ int mlx_rs_attention(
     mlx_array* res, mlx_array queries, mlx_array keys, mlx_array values, float scale,
     const char* mask_mode, mlx_array mask, mlx_array sinks, bool force_fused, mlx_stream stream);
 
+// Nodes of our CPU kernels, which fail elsewhere and have no derivatives.
+// `inputs` are the f32 queries, keys, values, decays, rates and state of the gated delta rule. It
+// gives the output and the new state.
+int mlx_rs_cpu_delta_rule(mlx_vector_array* res, mlx_vector_array inputs, mlx_stream stream);
+// One token's step through a block like Llama's. `parameters` are computed and row-major, and an
+// empty one is absent. They are, in order:
+// - i32: a head's features, how many of them turn, and whether pairs are neighbours;
+// - f32: the four norms' epsilons, the scale of the scores, and RoPE's base and scale;
+// - the weights of the attention, query, key and feed-forward norms, and RoPE's periods;
+// - the weight, scales, biases and bias of the query, key, value, output, gate, up and down layers.
+// The closure takes the i32 `stored`, `hidden` and `position` of a `BlockStep`, then its `x`, keys,
+// values and any `recent`. It gives the output and the next `recent`.
+int mlx_rs_cpu_decoder_block(mlx_closure* res, mlx_vector_array parameters, mlx_stream stream);
+
 // These fail with an MLX that is too old to have them. An empty handle is an absent argument.
 // `inputs` are the queries, keys, values, gates and beta. It gives the output and the new state.
 int mlx_rs_gated_delta_update(

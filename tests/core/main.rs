@@ -14,7 +14,6 @@ mod exit;
 mod export;
 mod failures;
 mod host_data;
-mod kernel_cache;
 mod memory_cap;
 mod raii;
 mod raw;

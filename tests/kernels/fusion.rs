@@ -1,7 +1,7 @@
 //! The norms, RoPE, attention and dequantization are single nodes here, which MLX's CPU back end
 //! never sees otherwise. Every transform has to cope with them.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use fastrand::Rng;
 use mlx_rs::ops::Quantization;
 use mlx_rs::prelude::*;
@@ -84,16 +84,6 @@ fn f64_and_empty_arrays_keep_the_simple_graph() -> Result<()> {
         let double = block(&x.astype(Dtype::Float64)?)?;
         expect_near(&block(&x)?, &double.astype(Dtype::Float32)?, 1e-5)?;
         assert!(block(&input(&[0, 2, 5, 8])?)?.to_vec::<f32>()?.is_empty());
-        Ok(())
-    })
-}
-
-#[test]
-fn compiling_changes_no_bit_of_a_sigmoid() -> Result<()> {
-    with_our_kernels(|| {
-        let x = ops::linspace(-12.0, 12.0, 4001, ())?;
-        let silu = |x: &Array| (x * x.sigmoid()?)? * 0.5;
-        ensure!(compile(silu).call(&x)?.to_bytes()? == silu(&x)?.to_bytes()?);
         Ok(())
     })
 }

@@ -4,14 +4,20 @@
 mod support;
 
 mod attention;
+mod chains;
 mod check;
+mod convolution;
+mod decoder_block;
+mod delta_rule;
 mod elementwise;
 mod fusion;
 mod layers;
+mod movement;
 mod products;
 mod quantized;
 mod reductions;
 mod sample;
+mod small_floats;
 mod summation;
 mod threads;
 mod tiers;

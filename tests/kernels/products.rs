@@ -65,6 +65,17 @@ fn products_of_several_blocks_in_every_orientation() -> Result<()> {
 }
 
 #[test]
+fn bf16_products_of_odd_and_even_depths() -> Result<()> {
+    with_our_kernels(|| {
+        let rng = &mut Rng::with_seed(0);
+        let depths = [1, 2, 31, 32, 33, 34, 511, 512, 513, 545, 1030];
+        let mut cases =
+            depths.into_iter().flat_map(|depth| [[13, depth, 35], [35, depth, 13]].repeat(3));
+        cases.try_for_each(|sizes| check_matmul(rng, Dtype::Bfloat16, sizes))
+    })
+}
+
+#[test]
 fn batches_broadcast_and_add() -> Result<()> {
     for_cases(90, |rng, dtype| {
         let [batch, m, k, n] = [20, 12, 40, 40].map(|most| length(rng, most));

@@ -1,6 +1,6 @@
 use anyhow::Result;
 use fastrand::Rng;
-use mlx_rs::ops::{GatherQmmOptions, Quantization, QuantizedMatmulOptions};
+use mlx_rs::ops::{GatherQmmOptions, Quantization, QuantizationMode, QuantizedMatmulOptions};
 use mlx_rs::prelude::*;
 
 use crate::check::{Truth, expect, for_cases, largest};
@@ -12,10 +12,12 @@ pub struct Weights {
     pub format: Quantization,
     pub packed: Array,
     pub scales: Array,
-    pub biases: Array,
+    pub biases: Option<Array>,
     /// Each element's `scale * code` and its bias.
-    terms: Vec<[f64; 2]>,
-    shape: [usize; 3],
+    pub terms: Vec<[f64; 2]>,
+    pub shape: [usize; 3],
+    /// That of the activations.
+    pub dtype: Dtype,
 }
 
 impl Weights {
@@ -42,7 +44,8 @@ impl Weights {
             terms.push([scales.values[at / group] * f64::from(code), biases.values[at / group]]);
         }
         let packed = Array::from_slice(&words, [count, rows, columns * bits / 32])?;
-        Ok(Self { format, packed, scales: scales.array, biases: biases.array, terms, shape })
+        let (scales, biases) = (scales.array, Some(biases.array));
+        Ok(Self { format, packed, scales, biases, terms, shape, dtype })
     }
 
     fn random(
@@ -57,7 +60,7 @@ impl Weights {
         Self::new(rng, format, [count, rows, groups * format.group_size() as usize], dtype)
     }
 
-    fn depth(&self, transpose: bool) -> usize {
+    pub fn depth(&self, transpose: bool) -> usize {
         self.shape[if transpose { 2 } else { 1 }]
     }
 
@@ -82,9 +85,8 @@ impl Weights {
             exact.iter().zip(sizes).map(|(exact, size)| Truth { slack: size.slack, ..*exact });
 
         let may_be_fixed_point = transpose
-            && x.len() <= 8 * depth
-            && self.scales.dtype() != Dtype::Float32
-            && matches!(self.format.bits(), 2 | 4 | 8);
+            && self.dtype != Dtype::Float32
+            && matches!(self.format.mode(), QuantizationMode::Affine | QuantizationMode::Mxfp4);
         if !may_be_fixed_point {
             return truths.collect();
         }
@@ -117,6 +119,19 @@ fn a_few_vectors_times_transposed_weights() -> Result<()> {
 }
 
 #[test]
+fn many_vectors_in_fixed_point() -> Result<()> {
+    for_cases(36, |rng, _| {
+        let dtype = [Dtype::Float16, Dtype::Bfloat16][rng.usize(..2)];
+        // Some are deeper than a step, and some have more vectors than are rounded at once.
+        let most = [[40, 30, 19], [140, 13, 5], [1100, 3, 1]][rng.usize(..3)];
+        let [vectors, rows, groups] = most.map(|most| rng.usize(1..=most));
+        let w = Weights::random(rng, 1, rows, groups, dtype)?;
+        let x = Sample::any(rng, &[8 + vectors, w.depth(true)], dtype)?;
+        expect(&w.matmul(&x.array, true)?, dtype, w.product(&x.values, 0, true))
+    })
+}
+
+#[test]
 fn activations_of_any_size_keep_their_precision() -> Result<()> {
     for_cases(45, |rng, dtype| {
         let w = Weights::random(rng, 1, 5, 3, dtype)?;
@@ -126,7 +141,8 @@ fn activations_of_any_size_keep_their_precision() -> Result<()> {
         };
         let size = sizes[rng.usize(..sizes.len())];
         let outlier = |rng: &mut Rng| size * (rng.f64() - 0.5) * 10f64.powi(-rng.i32(0..4));
-        let x = Sample::drawn(rng, &[1, w.depth(true)], dtype, outlier)?;
+        let vectors = [1, 9][rng.usize(..2)];
+        let x = Sample::drawn(rng, &[vectors, w.depth(true)], dtype, outlier)?;
         expect(&w.matmul(&x.array, true)?, dtype, w.product(&x.values, 0, true))
     })
 }

@@ -25,7 +25,7 @@ fn a_shape_takes_the_memory_of_its_weights() {
         let report = bench(&format!("{flags}{flag}")).exits(0).json();
         let extra = number(&report, "peak_memory_bytes") - PARAMETERS * bits / 8.0;
         assert!((0.0..40e6).contains(&extra), "{report}");
-        assert_eq!(report["fused"], false);
+        assert_eq!(report["fused"], mlx_rs::cpu::kernels() != mlx_rs::cpu::Kernels::Stock);
     }
 }
 

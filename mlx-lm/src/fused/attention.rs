@@ -4,6 +4,7 @@ use mlx_rs::fast::{CustomKernel, Launch};
 use mlx_rs::{Array, Dtype, Result};
 
 use super::heads::{Bound, Layout, Settings};
+use super::past::Past;
 use crate::cuda::{Float, SOFTMAX, is, literal, numbers};
 use crate::error::ensure;
 
@@ -19,20 +20,6 @@ const SPLIT_BLOCKS: i32 = 128;
 /// These keep the kernel's indices inside an `int`.
 const MAX_RECENT: i32 = 1 << 10;
 const MAX_CAPACITY: i32 = 1 << 30;
-
-/// The positions before the new one.
-pub(super) struct Past<'a> {
-    /// `[1, kv_heads, capacity, head_dim]`, of which the first `stored` positions are filled.
-    pub(super) keys: &'a Array,
-    pub(super) values: &'a Array,
-    pub(super) stored: i32,
-    /// `[2, kv_heads, count, head_dim]`: the keys and values of the positions after those.
-    pub(super) recent: Option<&'a Array>,
-    /// How many of all these, from the first, are outside the window.
-    pub(super) hidden: i32,
-    /// The new position's place in the whole text.
-    pub(super) position: i32,
-}
 
 pub(super) struct Attention(Bound<Kernels>);
 

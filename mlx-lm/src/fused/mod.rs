@@ -1,17 +1,17 @@
-//! Decoding on CUDA, with kernels of our own. [`batch`] takes several rows, and the rest one.
+//! Decoding with kernels of our own. [`batch`] takes several rows on CUDA, [`cpu`] one row on the
+//! CPU, and the rest one row on CUDA.
 //!
 //! A step on a GPU is bound by how many operations the host has to schedule and by how fast the
 //! weights are read, so for one row each matrix product takes in the small operations around it.
-//!
-//! Those kernels write to no input. The newest keys and values are kept in a short array that each
-//! step copies and extends, and MLX's own operations move them into the cache when it is full.
 
 #![allow(unsafe_code)]
 
 mod attention;
 mod batch;
+mod cpu;
 mod heads;
 mod layout;
+mod past;
 mod pointwise;
 mod products;
 #[cfg(test)]
@@ -22,19 +22,17 @@ use std::any::Any;
 use mlx_rs::nn::{Activation, Linear, RmsNorm};
 use mlx_rs::{Array, Result};
 
-use self::attention::{Attention, Past};
+use self::attention::Attention;
 pub(crate) use self::batch::FusedBatch;
+use self::cpu::CpuPlan;
 use self::heads::Settings;
+use self::past::{Past, extend};
 use self::products::{Matrix, Product, Recipe};
 use crate::cache::kernel::Kernels;
-use crate::cache::{AttentionSlot, Cache, FixedPass, Memory, Slot, first_visible};
+use crate::cache::{Cache, FixedPass};
 use crate::cuda::{Float, is_enabled};
-use crate::error::error;
 use crate::layers::{self, DenseBlock, Mlp, Norm, Transformer};
 use crate::model::Model;
-
-/// How many positions gather before they are moved into the cache's buffers.
-const RECENT_POSITIONS: i32 = 64;
 
 /// The fused step of one model, which is planned when it is first of use.
 pub(crate) struct FusedStep<'a> {
@@ -45,7 +43,13 @@ pub(crate) struct FusedStep<'a> {
     kernels: Kernels,
 }
 
-struct Plan {
+/// The step of one row.
+enum Plan {
+    Cuda(CudaPlan),
+    Cpu(CpuPlan),
+}
+
+struct CudaPlan {
     /// For each layer: query, key and value; attention output; gate and up; down. Then the head.
     products: Vec<Product>,
     attention: Vec<Attention>,
@@ -88,51 +92,25 @@ impl<'a> FusedStep<'a> {
 
     fn for_one_row(&mut self, tokens: &Array, cache: &mut Cache) -> Result<Option<Array>> {
         if self.plan.is_none() {
-            self.plan = Some(if is_enabled() { Plan::new(self.model)? } else { None });
+            self.plan = Some(match is_enabled() {
+                true => CudaPlan::new(self.model)?.map(Plan::Cuda),
+                false => CpuPlan::new(self.model)?.map(Plan::Cpu),
+            });
         }
-        let Some(Some(Plan { products, attention })) = &self.plan else { return Ok(None) };
-        let (layers, head) = products.as_chunks();
-
-        let mut x = self.model.decoder.embed(&tokens.reshape([1])?)?;
-        let slots = cache.slots.iter_mut().zip(&*self.model.memory);
-        for (([qkv, output, gated, down], attention), (slot, memory)) in
-            layers.iter().zip(attention).zip(slots)
-        {
-            let Slot::Attention(slot) = slot else { return Err(no_keys()) };
-            let window = if let Memory::Window(window) = *memory { Some(window) } else { None };
-            let attended = attend(attention, &qkv.apply(&x, None)?, slot, cache.len, window)?;
-            x = output.apply(&attended, Some(&x))?;
-            x = down.apply(&gated.apply(&x, None)?, Some(&x))?;
-        }
+        let token = tokens.reshape([1])?;
+        let logits = match &self.plan {
+            Some(Some(Plan::Cuda(plan))) => plan.logits(self.model, &token, cache)?,
+            Some(Some(Plan::Cpu(plan))) => {
+                self.model.head(&plan.hidden(self.model, &token, cache)?)?
+            }
+            _ => return Ok(None),
+        };
         cache.len += 1;
-        head[0].apply(&x, None).map(Some)
+        Ok(Some(logits))
     }
 }
 
-fn no_keys() -> mlx_rs::Error {
-    error!(InvalidArgument, "the cache is empty")
-}
-
-fn attend(
-    attention: &Attention,
-    qkv: &Array,
-    slot: &mut AttentionSlot,
-    position: i32,
-    window: Option<i32>,
-) -> Result<Array> {
-    if slot.recent.as_ref().is_some_and(|recent| recent.shape()[2] >= RECENT_POSITIONS) {
-        slot.settle()?;
-    }
-    let (keys, values, first) = slot.store.buffers().ok_or_else(no_keys)?;
-    let (stored, hidden) = (slot.store.len() - first, first_visible(position, window) - first);
-    let past = Past { keys, values, stored, recent: slot.recent.as_ref(), hidden, position };
-    // SAFETY: A cache's arrays are whole results of operations and of this kernel, never views.
-    let (attended, recent) = unsafe { attention.apply(qkv, &past) }?;
-    slot.recent = Some(recent);
-    Ok(attended)
-}
-
-impl Plan {
+impl CudaPlan {
     fn new(model: &Model) -> Result<Option<Self>> {
         let Some((float, Steps { products, attention: layers })) =
             Float::of(model.dtype()).zip(steps(model))
@@ -147,6 +125,22 @@ impl Plan {
             attention.push(next);
         }
         Ok(Product::compile(float, &products)?.map(|products| Self { products, attention }))
+    }
+
+    fn logits(&self, model: &Model, token: &Array, cache: &mut Cache) -> Result<Array> {
+        let (layers, head) = self.products.as_chunks();
+        let mut x = model.decoder.embed(token)?;
+        let slots = cache.slots.iter_mut().zip(&*model.memory);
+        for (([qkv, output, gated, down], attention), (slot, memory)) in
+            layers.iter().zip(&self.attention).zip(slots)
+        {
+            let heads = qkv.apply(&x, None)?;
+            // SAFETY: A cache's arrays are whole results of operations and of this kernel, never views.
+            let attend = |past: &Past| unsafe { attention.apply(&heads, past) };
+            x = output.apply(&extend(slot, *memory, cache.len, attend)?, Some(&x))?;
+            x = down.apply(&gated.apply(&x, None)?, Some(&x))?;
+        }
+        head[0].apply(&x, None)
     }
 }
 

@@ -1,9 +1,11 @@
-//! Our CPU kernels' settings.
+//! Our CPU kernels' settings, and the nodes that only they compute.
 
 use std::io::{self, Write};
 use std::{env, thread};
 
+use super::array::{ArrayList, Arrays};
 use super::bind::bind;
+use super::closure::Closure;
 
 pub(crate) const MOST_THREADS: usize = 1024;
 const THREADS_VARIABLE: &str = "MLX_RS_CPU_THREADS";
@@ -37,4 +39,9 @@ pub(crate) fn set_threads(count: i32) {
 bind! { returning:
     fn vector_bits = mlx_rs_cpu_vector_bits() -> i32;
     fn threads = mlx_rs_cpu_threads() -> i32;
+}
+
+bind! { on_stream:
+    fn delta_rule = mlx_rs_cpu_delta_rule(inputs: &ArrayList) -> Arrays;
+    fn decoder_block = mlx_rs_cpu_decoder_block(parameters: &ArrayList) -> Closure;
 }

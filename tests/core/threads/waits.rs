@@ -45,7 +45,7 @@ fn others_carry_on(busy: fn(Array) -> Result<f32>, expected: f32) {
 }
 
 #[test]
-fn nobody_waits_for_a_compiler() {
+fn nobody_waits_for_a_slow_task() {
     others_carry_on(|x| x.item(), -9.0);
 }
 

@@ -6,8 +6,9 @@ use mlx_rs::prelude::*;
 use super::pointwise::split_heads;
 use super::{Samples, check, has_kernels, wide};
 use crate::cuda::Float;
-use crate::fused::attention::{Attention, Past};
+use crate::fused::attention::Attention;
 use crate::fused::heads::Settings;
+use crate::fused::past::Past;
 
 /// The output heads, and the recent positions with the new one.
 fn reference(settings: Settings, qkv: &Array, past: &Past) -> mlx_rs::Result<(Array, Array)> {

@@ -1,4 +1,5 @@
 use anyhow::{Context, Result};
+use mlx_rs::cpu;
 use mlx_rs::nn::lora;
 use mlx_rs::prelude::*;
 use serde_json::{Value, json};
@@ -30,11 +31,18 @@ fn token(position: u32) -> mlx_rs::Result<Array> {
 
 /// It runs until the recent positions have been stored several times and the buffers replaced.
 fn matches_the_plain_decoder(settings: Value) -> Result<()> {
-    if !has_kernels() {
-        return Ok(());
+    if has_cpu_kernels() {
+        Device::cpu().scope(|| follows(&model(settings.clone())?))?;
     }
-    let model = model(settings)?;
-    let (mut step, mut cache) = (FusedStep::new(&model), model.new_cache());
+    if has_kernels() { follows(&model(settings)?) } else { Ok(()) }
+}
+
+fn has_cpu_kernels() -> bool {
+    cpu::kernels() != cpu::Kernels::Stock
+}
+
+fn follows(model: &Model) -> Result<()> {
+    let (mut step, mut cache) = (FusedStep::new(model), model.new_cache());
     // For several tokens at once, MLX would spend a minute compiling a quantized product.
     for position in 0..120 {
         model.next_logits(&token(position)?, &mut cache)?.eval()?;
@@ -95,7 +103,8 @@ fn generation_counts_its_fused_steps() -> Result<()> {
         batch.try_for_each(|step| step.map(drop))?;
         Ok(batch.summaries()[0].fused_steps())
     };
-    assert_eq!(Device::cpu().scope(|| fused_steps(&[[1, 2, 3]]))?, 0);
+    let on_cpu = if has_cpu_kernels() { 4 } else { 0 };
+    assert_eq!(Device::cpu().scope(|| fused_steps(&[[1, 2, 3]]))?, on_cpu);
     assert_eq!(Device::cpu().scope(|| fused_steps(&[[1, 2, 3], [4, 5, 6]]))?, 0);
     if has_kernels() {
         assert_eq!(fused_steps(&[[1, 2, 3]])?, 4);

@@ -4,9 +4,9 @@ use super::chunks::{Decays, in_chunks};
 use super::steps::{column, recur, row};
 use super::{group_shape, sequence, start};
 use crate::error::Result;
-use crate::nn::support::check_shape;
+use crate::nn::support::{check_shape, float_dtype, widen};
 use crate::ops::{self, select};
-use crate::{Array, Dtype};
+use crate::{Array, Dtype, cpu};
 
 /// The gated delta rule (Yang et al., 2024): `s = decay · s`, then `s = s + beta · (v - s k) kᵀ`, then
 /// `y = s q`. It returns every `y` and the last `s`.
@@ -32,6 +32,10 @@ pub fn gated_delta_rule(
     check_shape(NAME, "decay", decay, &[batch, steps, heads])?;
     check_shape(NAME, "beta", beta, &[batch, steps, heads])?;
     let state = start(NAME, state, &[batch, heads, width, size])?;
+    let inputs = [widen(q)?, widen(k)?, widen(v)?, widen(decay)?, widen(beta)?, state.clone()];
+    if let Some((y, state)) = cpu::delta_rule(&inputs)? {
+        return Ok((y.astype(float_dtype(v))?, state));
+    }
     if steps > 1 {
         return in_chunks(NAME, [v, q, k, &column(decay)?, &column(beta)?], groups, state, chunk);
     }

@@ -1,0 +1,77 @@
+//! One row's step on the CPU, where each block is a single node.
+
+use mlx_rs::DeviceKind;
+use mlx_rs::cpu::{self, DecoderBlock, Kernels};
+use mlx_rs::nn::{RmsNorm, Weight};
+use mlx_rs::ops::QuantizationMode;
+use mlx_rs::prelude::*;
+
+use super::heads::Settings;
+use super::past::{Past, extend};
+use super::products::{Matrix, Recipe};
+use super::steps;
+use crate::cache::Cache;
+use crate::cuda::absent;
+use crate::model::Model;
+
+pub(super) struct CpuPlan {
+    blocks: Vec<DecoderBlock>,
+}
+
+impl CpuPlan {
+    /// `None` for a model or device that the kernel does not serve.
+    pub(super) fn new(model: &Model) -> Result<Option<Self>> {
+        let is_served =
+            Device::current().kind() == DeviceKind::Cpu && cpu::kernels() != Kernels::Stock;
+        let Some(steps) = steps(model).filter(|_| is_served) else { return Ok(None) };
+        let layers = steps.products.as_chunks().0.iter().zip(steps.attention);
+        let parameters = layers.map(|(recipes, settings)| parameters(recipes, settings));
+        let Some(parameters) = parameters.collect::<Result<Option<Vec<_>>>>()? else {
+            return Ok(None);
+        };
+        eval(&parameters)?;
+        // The kernel refuses parameters of mixed types, and those that are not row-major.
+        let blocks = parameters.iter().map(|each| DecoderBlock::new(each).ok());
+        Ok(blocks.collect::<Option<_>>().map(|blocks| Self { blocks }))
+    }
+
+    /// The output of the last block for `token`, which has shape `[1]`.
+    pub(super) fn hidden(&self, model: &Model, token: &Array, cache: &mut Cache) -> Result<Array> {
+        let mut x = model.decoder.embed(token)?.astype(model.dtype())?;
+        for (block, (slot, memory)) in
+            self.blocks.iter().zip(cache.slots.iter_mut().zip(&*model.memory))
+        {
+            x = extend(slot, *memory, cache.len, |past| {
+                let Past { keys, values, stored, recent, hidden, position } = *past;
+                let places = Array::from_slice(&[stored, hidden, position], [3])?;
+                block.apply([&places, &x, keys, values].into_iter().chain(recent))
+            })?;
+        }
+        Ok(x)
+    }
+}
+
+/// The list that [`DecoderBlock::new`] takes, unless a weight is quantized in another mode.
+fn parameters(recipes: &[Recipe; 4], settings: Settings) -> Result<Option<Vec<Array>>> {
+    let Settings { head_dim, scale, rope, query_norm, key_norm, heads: _, kv_heads: _ } = settings;
+    let norms = [recipes[0].parts().0, query_norm, key_norm, recipes[2].parts().0];
+    let sizes = [head_dim, rope.dims(), rope.is_traditional().into()];
+    let epsilons = norms.map(|norm| norm.map_or(0.0, RmsNorm::eps));
+    let numbers = [&epsilons[..], &[scale, rope.base(), rope.scale()]].concat();
+
+    let mut arrays = Vec::from(norms.map(|norm| norm.map(RmsNorm::weight)));
+    arrays.push(rope.freqs());
+    for &Matrix { weight, bias } in recipes.iter().flat_map(|recipe| recipe.parts().1) {
+        arrays.extend(match weight {
+            Weight::Dense(weight) => [Some(weight), None, None, bias],
+            Weight::Quantized(it) if it.quantization().mode() == QuantizationMode::Affine => {
+                [Some(it.packed()), Some(it.scales()), it.biases(), bias]
+            }
+            _ => return Ok(None),
+        });
+    }
+    let absent = absent(Dtype::Float32)?;
+    let settings = [Array::from_slice(&sizes, [3])?, Array::from_slice(&numbers, [7])?];
+    let arrays = arrays.into_iter().map(|array| array.unwrap_or(&absent).clone());
+    Ok(Some(settings.into_iter().chain(arrays).collect()))
+}
