@@ -3,6 +3,8 @@
 //! `cargo bench --bench cpu_kernels`. The kernels are chosen as a process starts, so each round
 //! runs this program again, once for each side. Figures are medians over the rounds.
 
+mod support;
+
 use std::collections::BTreeMap;
 use std::hint::black_box;
 use std::process::Command;
@@ -140,6 +142,7 @@ fn measure_in_child(kernels: &str) -> Result<Rates> {
 }
 
 fn main() -> Result<()> {
+    support::require_release_build()?;
     if env::args().any(|argument| argument == "--measure") {
         println!("{}", serde_json::to_string(&Device::cpu().scope(measure)?)?);
         return Ok(());

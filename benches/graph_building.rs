@@ -3,6 +3,8 @@
 //! It prints one JSON object of median nanoseconds for each operation. `scripts/bench/graphs.py`
 //! runs it beside Python MLX.
 
+mod support;
+
 use std::hint::black_box;
 use std::time::Instant;
 
@@ -85,7 +87,8 @@ fn raw(x: &Array, w: &Array, elementwise: bool) -> Result<Timing> {
     }
 }
 
-fn main() -> Result<()> {
+fn main() -> anyhow::Result<()> {
+    support::require_release_build()?;
     Device::cpu().set_default();
     let x = Array::from_slice(&[0.5f32; 16], [4, 4])?;
     let w = Array::from_slice(&[0.25f32; 16], [4, 4])?;

@@ -2,6 +2,8 @@
 //!
 //! `scripts/bench/loading.py` runs it beside its peers.
 
+mod support;
+
 use std::env;
 use std::time::Instant;
 
@@ -10,6 +12,7 @@ use mlx_rs::io::load_weights;
 use mlx_rs::{Array, eval};
 
 fn main() -> anyhow::Result<()> {
+    support::require_release_build()?;
     let path = env::args().skip(1).find(|word| word != "--bench");
     let path = path.context("usage: cargo bench --bench loading -- PATH")?;
     // Starting MLX is left out, as importing it is for Python.

@@ -3,6 +3,7 @@
 //!
 //! With `--serve`, each line of input is a number of steps to take, and gets one line of JSON back.
 
+mod support;
 #[path = "../examples/train/trainer.rs"]
 mod trainer;
 
@@ -15,6 +16,7 @@ use serde_json::json;
 use trainer::Trainer;
 
 fn main() -> anyhow::Result<()> {
+    support::require_release_build()?;
     random::seed(0)?;
     let bytes = include_bytes!("../LICENSE");
     let text = Array::from_slice(bytes, bytes.len())?;

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 
 import mlx.core as mx
+from conditions import require_idle
 
 OPERATIONS, ROUNDS = 1000, 201
 
@@ -41,6 +42,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--binary", help="a built benches/graph_building.rs; by default Cargo builds it")
     binary = parser.parse_args().binary
+    require_idle()
     cargo = ["cargo", "bench", "--quiet", "-p", "mlx-rs-suite", "--bench", "graph_building"]
     times = json.loads(subprocess.check_output([binary] if binary else cargo))
     mx.set_default_device(mx.cpu)

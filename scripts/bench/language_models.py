@@ -16,6 +16,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from typing import Any
+from conditions import require_fair_conditions
 
 GROUP_SIZE = 64
 SHAPE_FIELDS = (
@@ -221,6 +222,7 @@ def main() -> None:
     parser.add_argument("--decode-tokens", type=int, default=128)
     parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
+    require_fair_conditions(args.mlx)
 
     engines = {"mlx-rs": run_ours} | {name: peers[name] for name in args.peers}
     results = {name: measure_all(name, engine, args) for name, engine in engines.items()}

@@ -17,6 +17,7 @@ from statistics import median
 
 import numpy as np
 from safetensors.numpy import save_file
+from conditions import require_fair_conditions
 
 HIDDEN, FEED_FORWARD, VOCABULARY, LAYERS, SHARDS = 2048, 5632, 32_000, 20, 4
 LAYER = {
@@ -119,6 +120,7 @@ def main() -> None:
     parser.add_argument("loader", type=Path)
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
+    require_fair_conditions(args.mlx)
     with tempfile.TemporaryDirectory() as scratch:
         model = Path(scratch) / "model"
         write_checkpoint(model, SHAPES)

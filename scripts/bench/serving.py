@@ -24,6 +24,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from servers import BrokenStream, Server, prose, running
+from conditions import require_fair_conditions
 
 OURS = "mlx serve"
 
@@ -153,6 +154,7 @@ def parse_arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if bool(args.llama_server) != bool(args.gguf):
         parser.error("--llama-server and --gguf go together")
+    require_fair_conditions(args.mlx)
     return args
 
 

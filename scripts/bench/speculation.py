@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from servers import Server, running
+from conditions import require_fair_conditions
 
 PASSAGE = (Path(__file__).parents[2] / "tests/data/lm/passage.txt").read_text(encoding="utf-8")
 # The layout of SmolLM2's and Qwen's chat templates.
@@ -57,6 +58,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=200, help="the most in a reply")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
+    require_fair_conditions(args.mlx)
 
     settings = {"None": [], "Draft model": ["--draft", args.draft], "Prompt lookup": ["--prompt-lookup"]}
     runs: dict[tuple[str, str], list[Run]] = {(task, name): [] for task in PROMPTS for name in settings}

@@ -19,6 +19,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from conditions import require_idle
 
 TEXT = (Path(__file__).resolve().parents[2] / "LICENSE").read_bytes()
 CONTEXT, VOCABULARY, DIMS, HEADS, LAYERS, BATCH = 32, 256, 128, 4, 2, 16
@@ -182,6 +183,7 @@ def main() -> None:
     if arguments.binary in PEERS:
         PEERS[arguments.binary]()
     else:
+        require_idle()
         compare(arguments.binary, arguments.rounds, arguments.steps, arguments.long_run)
 
 

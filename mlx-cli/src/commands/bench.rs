@@ -28,7 +28,7 @@ pub struct Args {
     /// A folder, a GGUF file, or a Hugging Face name
     model: Option<PathBuf>,
 
-    /// Time a Llama of this size, with random bf16 weights
+    /// Time a model of this shape, with random bf16 weights
     #[arg(long)]
     shape: Option<Shape>,
 
@@ -67,6 +67,12 @@ enum Shape {
     /// As Llama 3.1 8B
     #[value(name = "8b")]
     Large,
+    /// Qwen3 with 32 experts, of which a token uses 8
+    #[value(name = "1b-experts")]
+    Experts,
+    /// As Qwen3.5 0.8B, with DeltaNet in three blocks of four
+    #[value(name = "0.8b-hybrid")]
+    Hybrid,
 }
 
 struct Run {
@@ -158,9 +164,22 @@ impl Shape {
             Self::Small => (576, 30, 1536, 9, 3, 49152, true),
             Self::Medium => (2048, 16, 8192, 32, 8, 128256, true),
             Self::Large => (4096, 32, 14336, 32, 8, 128256, false),
+            Self::Experts => (1024, 24, 4096, 16, 8, 49152, true),
+            Self::Hybrid => (1024, 24, 3584, 8, 2, 248320, true),
         };
-        let config = json!({
-            "model_type": "llama",
+        let family = match self {
+            Self::Experts => json!({
+                "model_type": "qwen3_moe",
+                "head_dim": 64,
+                "num_experts": 32,
+                "num_experts_per_tok": 8,
+                "moe_intermediate_size": 512,
+                "norm_topk_prob": true,
+            }),
+            Self::Hybrid => json!({"model_type": "qwen3_5_text", "linear_num_value_heads": 16}),
+            _ => json!({"model_type": "llama"}),
+        };
+        let mut config = json!({
             "hidden_size": hidden,
             "num_hidden_layers": layers,
             "intermediate_size": feed_forward,
@@ -172,18 +191,22 @@ impl Shape {
             "max_position_embeddings": 131072,
             "quantization": quantization.map(|q| json!({"group_size": q.group_size(), "bits": q.bits()})),
         });
+        for (key, value) in family.as_object().into_iter().flatten() {
+            config[key] = value.clone();
+        }
         Config::from_json(&config.to_string())
     }
 }
 
 fn random_weight(shape: &[i32]) -> mlx_rs::Result<Array> {
-    let &[rows, columns] = shape else { return ops::ones(shape, Dtype::Bfloat16) };
+    let [leading @ .., _, columns] = shape else { return ops::ones(shape, Dtype::Bfloat16) };
+    let (rows, columns) = (shape[..=leading.len()].iter().product(), *columns);
     let draw = |rows| (random::normal([rows, columns], ())? * 0.02)?.astype(Dtype::Bfloat16);
     if Device::current().kind() == DeviceKind::Gpu {
-        return draw(rows);
+        return draw(rows)?.reshape(shape);
     }
     let picks = (ops::arange(0, rows, 1, Dtype::Int32)? % DISTINCT_ROWS_ON_CPU)?;
-    draw(DISTINCT_ROWS_ON_CPU)?.take(&picks, 0)
+    draw(DISTINCT_ROWS_ON_CPU)?.take(&picks, 0)?.reshape(shape)
 }
 
 /// Prefill lasts until the first new token; decoding is the tokens after it.

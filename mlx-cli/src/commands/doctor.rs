@@ -69,6 +69,7 @@ pub fn run() -> Result<Report> {
         "mlx_c_version": mlx_c,
         "source": source,
         "build": BUILD,
+        "debug_build": cfg!(debug_assertions),
         "blas": blas,
         "cpu_kernels": kernels,
         "cpu_threads": threads,

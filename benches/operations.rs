@@ -1,0 +1,149 @@
+//! Times operations and models on the CPU. `scripts/bench/pytorch.py` runs it beside PyTorch.
+//!
+//! Each line of input names a job, alone or after `compiled `, and gets one line of JSON back.
+
+#[path = "../examples/gpt2/model.rs"]
+mod gpt2;
+#[path = "../examples/classify/resnet.rs"]
+mod resnet;
+mod support;
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use anyhow::bail;
+use mlx_lm::{LoadOptions, Model, Source};
+use mlx_rs::nn::losses::cross_entropy;
+use mlx_rs::nn::{MaxPool2d, Mode, PoolOptions};
+use mlx_rs::ops::{ConvOptions, ConvTransposeOptions};
+use mlx_rs::optim::AdamW;
+use mlx_rs::prelude::*;
+use resnet::ResNet;
+use serde_json::json;
+
+const MIN_REPEATS: usize = 3;
+const MIN_TIME: Duration = Duration::from_millis(300);
+
+type Job = Box<dyn FnMut() -> Result<()>>;
+
+fn normal(shape: &[i32]) -> Result<Array> {
+    random::normal(shape, ())
+}
+
+/// A job that evaluates `step`'s result and its state.
+fn stepping<S: Tree + 'static, Y: Tree + Clone + Send + 'static>(
+    is_compiled: bool,
+    mut state: S,
+    inputs: Vec<Array>,
+    step: fn(&mut S, &[Array]) -> Result<Y>,
+) -> Result<Job> {
+    eval((&state, &inputs))?;
+    let compiled = compile_mut(move |state, inputs: &Vec<Array>| step(state, inputs));
+    Ok(Box::new(move || {
+        let result = match is_compiled {
+            true => compiled.call(&mut state, &inputs)?,
+            false => step(&mut state, &inputs)?,
+        };
+        eval((&result, &state))
+    }))
+}
+
+fn resnet_gradients(model: &mut ResNet, x: &[Array]) -> Result<Vec<Array>> {
+    let loss = |model: &mut ResNet| cross_entropy(&model.forward(&x[0])?, &x[1], ())?.mean(..);
+    Ok(mlx_rs::tree::leaves(&nn::value_and_grad(model, loss)?))
+}
+
+fn gpt2_step((model, optimizer): &mut (Model, AdamW), x: &[Array]) -> Result<Array> {
+    let (tokens, targets) = (x[0].get((.., ..-1))?, x[0].get((.., 1..))?);
+    let loss =
+        |model: &mut Model| cross_entropy(&model.forward(&tokens, None)?, &targets, ())?.mean(..);
+    let (loss, gradients) = nn::value_and_grad(model, loss)?;
+    optimizer.update(model, &gradients)?;
+    Ok(loss)
+}
+
+fn model_job(name: &str, is_compiled: bool) -> anyhow::Result<Job> {
+    let images = |batch| normal(&[batch, 224, 224, 3]);
+    Ok(match name {
+        "ResNet-18 forward" => {
+            let mut model = ResNet::new(1000)?;
+            nn::set_mode(&mut model, Mode::Eval);
+            stepping(is_compiled, model, vec![images(8)?], |model, x| model.forward(&x[0]))?
+        }
+        "ResNet-18 forward and backward" => {
+            let mut model = ResNet::new(1000)?;
+            nn::set_mode(&mut model, Mode::Train);
+            let inputs = vec![images(4)?, random::randint(0, 1000, [4], ())?];
+            stepping(is_compiled, model, inputs, resnet_gradients)?
+        }
+        "GPT-2 training step" => {
+            let options = LoadOptions::new().architecture("gpt2", gpt2::Gpt2::new);
+            let source = Source::open_any("openai-community/gpt2")?;
+            let model = Model::load(&source, options.dtype(Dtype::Float32))?;
+            let optimizer = AdamW::new(&model, 1e-5, ())?;
+            let tokens = random::randint(0, 50257, [4, 129], ())?;
+            stepping(is_compiled, (model, optimizer), vec![tokens], gpt2_step)?
+        }
+        _ => bail!("there is no job {name:?}"),
+    })
+}
+
+fn job(name: &str, is_compiled: bool) -> anyhow::Result<Job> {
+    const SQUARE: &[i32] = &[2048, 2048];
+    const MAPS: &[i32] = &[8, 56, 56, 64];
+    fn strided() -> ConvOptions {
+        ConvOptions::new().stride(2).padding(1)
+    }
+    let (shapes, function): (&[&[i32]], fn(&mut (), &[Array]) -> Result<Array>) = match name {
+        "conv_transpose2d" => (&[&[8, 28, 28, 128], &[64, 4, 4, 128]], |(), x| {
+            ops::conv_transpose2d(&x[0], &x[1], ConvTransposeOptions::new().stride(2).padding(1))
+        }),
+        "strided convolution's input gradient" => (&[MAPS, &[128, 3, 3, 64]], |(), x| {
+            grad(|input| ops::conv2d(input, &x[1], strided())?.square()?.sum(..), &x[0])
+        }),
+        "depthwise 3x3" => (&[MAPS, &[64, 3, 3, 1]], |(), x| {
+            ops::conv2d(&x[0], &x[1], ConvOptions::new().padding(1).groups(64))
+        }),
+        "max pooling's gradient" => (&[&[8, 112, 112, 64]], |(), x| {
+            let pool = MaxPool2d::new(3, PoolOptions::new().stride(2).padding(1))?;
+            grad(|input| pool.forward(input)?.sum(..), &x[0])
+        }),
+        "transposing copy" => (&[SQUARE], |(), x| x[0].t()?.contiguous()),
+        "sin" => (&[SQUARE], |(), x| x[0].sin()),
+        "power(3)" => (&[SQUARE], |(), x| x[0].power(3)),
+        "log" => (&[SQUARE], |(), x| x[0].abs()?.log()),
+        "select" => (&[SQUARE, SQUARE], |(), x| ops::select(&x[0].greater(0)?, &x[0], &x[1])),
+        "gelu" => (&[SQUARE], |(), x| nn::gelu(&x[0])),
+        "silu" => (&[SQUARE], |(), x| nn::silu(&x[0])),
+        "random normal" => (&[], |(), _| normal(SQUARE)),
+        "embedding's gradient" => (&[&[8192, 512], &[4096, 512]], |(), x| {
+            let rows = (ops::arange(0, 4096, 1, Dtype::Int32)? * 7919)?.remainder(8192)?;
+            grad(|table| (table.take(&rows, 0)? * &x[1])?.sum(..), &x[0])
+        }),
+        _ => return model_job(name, is_compiled),
+    };
+    let inputs = shapes.iter().map(|shape| normal(shape)).collect::<Result<_>>()?;
+    Ok(stepping(is_compiled, (), inputs, function)?)
+}
+
+fn main() -> anyhow::Result<()> {
+    support::require_release_build()?;
+    Device::cpu().set_default();
+    for line in io::stdin().lines() {
+        let line = line?;
+        let compiled = line.strip_prefix("compiled ");
+        let mut job = job(compiled.unwrap_or(&line), compiled.is_some())?;
+        let mut time = || {
+            let start = Instant::now();
+            job().map(|()| start.elapsed())
+        };
+        let (first, mut times) = (time()?, Vec::new());
+        while times.len() < MIN_REPEATS || times.iter().sum::<Duration>() < MIN_TIME {
+            times.push(time()?);
+        }
+        times.sort();
+        let seconds = times[times.len() / 2].as_secs_f64();
+        println!("{}", json!({"first": first.as_secs_f64(), "seconds": seconds}));
+    }
+    Ok(())
+}
