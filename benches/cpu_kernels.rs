@@ -15,6 +15,7 @@ use anyhow::{Result, ensure};
 use mlx_rs::cpu;
 use mlx_rs::ops::Quantization;
 use mlx_rs::prelude::*;
+use support::median;
 
 const ROUNDS: usize = 5;
 const REPEATS: usize = 3;
@@ -25,11 +26,6 @@ const READ: &str = "memory read, GB/s";
 const SGEMM: &str = "512x1024x1024 float32, GFLOP/s";
 
 type Rates = BTreeMap<String, f64>;
-
-fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
-}
 
 /// Billions of `units` a second. Slow work is timed once, and quick work after a warm-up.
 fn rate(units: usize, mut work: impl FnMut() -> Result<()>) -> Result<f64> {

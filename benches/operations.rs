@@ -1,6 +1,6 @@
 //! Times operations and models on the CPU. `scripts/bench/pytorch.py` runs it beside PyTorch.
 //!
-//! Each line of input names a job, alone or after `compiled `, and gets one line of JSON back.
+//! Each line of input names a job, and gets one line of JSON back: its times, plain and compiled.
 
 #[path = "../examples/gpt2/model.rs"]
 mod gpt2;
@@ -22,9 +22,10 @@ use resnet::ResNet;
 use serde_json::json;
 
 const MIN_REPEATS: usize = 3;
-const MIN_TIME: Duration = Duration::from_millis(300);
+const MIN_TIME: Duration = Duration::from_millis(600);
 
-type Job = Box<dyn FnMut() -> Result<()>>;
+/// Its argument says whether to run compiled.
+type Job = Box<dyn FnMut(bool) -> Result<()>>;
 
 fn normal(shape: &[i32]) -> Result<Array> {
     random::normal(shape, ())
@@ -32,14 +33,13 @@ fn normal(shape: &[i32]) -> Result<Array> {
 
 /// A job that evaluates `step`'s result and its state.
 fn stepping<S: Tree + 'static, Y: Tree + Clone + Send + 'static>(
-    is_compiled: bool,
     mut state: S,
     inputs: Vec<Array>,
     step: fn(&mut S, &[Array]) -> Result<Y>,
 ) -> Result<Job> {
     eval((&state, &inputs))?;
     let compiled = compile_mut(move |state, inputs: &Vec<Array>| step(state, inputs));
-    Ok(Box::new(move || {
+    Ok(Box::new(move |is_compiled| {
         let result = match is_compiled {
             true => compiled.call(&mut state, &inputs)?,
             false => step(&mut state, &inputs)?,
@@ -53,8 +53,11 @@ fn resnet_gradients(model: &mut ResNet, x: &[Array]) -> Result<Vec<Array>> {
     Ok(mlx_rs::tree::leaves(&nn::value_and_grad(model, loss)?))
 }
 
-fn gpt2_step((model, optimizer): &mut (Model, AdamW), x: &[Array]) -> Result<Array> {
-    let (tokens, targets) = (x[0].get((.., ..-1))?, x[0].get((.., 1..))?);
+fn gpt2_step((model, optimizer): &mut (Model, AdamW), _: &[Array]) -> Result<Array> {
+    // A model reads its tokens on the host, so they cannot be a compiled function's input.
+    let text =
+        Array::from_slice(&Vec::from_iter((0..4 * 129).map(|i| i * 7919 % 50257)), [4, 129])?;
+    let (tokens, targets) = (text.get((.., ..-1))?, text.get((.., 1..))?);
     let loss =
         |model: &mut Model| cross_entropy(&model.forward(&tokens, None)?, &targets, ())?.mean(..);
     let (loss, gradients) = nn::value_and_grad(model, loss)?;
@@ -62,33 +65,32 @@ fn gpt2_step((model, optimizer): &mut (Model, AdamW), x: &[Array]) -> Result<Arr
     Ok(loss)
 }
 
-fn model_job(name: &str, is_compiled: bool) -> anyhow::Result<Job> {
+fn model_job(name: &str) -> anyhow::Result<Job> {
     let images = |batch| normal(&[batch, 224, 224, 3]);
     Ok(match name {
         "ResNet-18 forward" => {
             let mut model = ResNet::new(1000)?;
             nn::set_mode(&mut model, Mode::Eval);
-            stepping(is_compiled, model, vec![images(8)?], |model, x| model.forward(&x[0]))?
+            stepping(model, vec![images(8)?], |model, x| model.forward(&x[0]))?
         }
         "ResNet-18 forward and backward" => {
             let mut model = ResNet::new(1000)?;
             nn::set_mode(&mut model, Mode::Train);
             let inputs = vec![images(4)?, random::randint(0, 1000, [4], ())?];
-            stepping(is_compiled, model, inputs, resnet_gradients)?
+            stepping(model, inputs, resnet_gradients)?
         }
         "GPT-2 training step" => {
             let options = LoadOptions::new().architecture("gpt2", gpt2::Gpt2::new);
             let source = Source::open_any("openai-community/gpt2")?;
             let model = Model::load(&source, options.dtype(Dtype::Float32))?;
             let optimizer = AdamW::new(&model, 1e-5, ())?;
-            let tokens = random::randint(0, 50257, [4, 129], ())?;
-            stepping(is_compiled, (model, optimizer), vec![tokens], gpt2_step)?
+            stepping((model, optimizer), Vec::new(), gpt2_step)?
         }
         _ => bail!("there is no job {name:?}"),
     })
 }
 
-fn job(name: &str, is_compiled: bool) -> anyhow::Result<Job> {
+fn job(name: &str) -> anyhow::Result<Job> {
     const SQUARE: &[i32] = &[2048, 2048];
     const MAPS: &[i32] = &[8, 56, 56, 64];
     fn strided() -> ConvOptions {
@@ -120,30 +122,29 @@ fn job(name: &str, is_compiled: bool) -> anyhow::Result<Job> {
             let rows = (ops::arange(0, 4096, 1, Dtype::Int32)? * 7919)?.remainder(8192)?;
             grad(|table| (table.take(&rows, 0)? * &x[1])?.sum(..), &x[0])
         }),
-        _ => return model_job(name, is_compiled),
+        _ => return model_job(name),
     };
     let inputs = shapes.iter().map(|shape| normal(shape)).collect::<Result<_>>()?;
-    Ok(stepping(is_compiled, (), inputs, function)?)
+    Ok(stepping((), inputs, function)?)
 }
 
 fn main() -> anyhow::Result<()> {
     support::require_release_build()?;
     Device::cpu().set_default();
     for line in io::stdin().lines() {
-        let line = line?;
-        let compiled = line.strip_prefix("compiled ");
-        let mut job = job(compiled.unwrap_or(&line), compiled.is_some())?;
-        let mut time = || {
+        let mut job = job(&line?)?;
+        let mut time = |is_compiled| {
             let start = Instant::now();
-            job().map(|()| start.elapsed())
+            job(is_compiled).map(|()| start.elapsed().as_secs_f64())
         };
-        let (first, mut times) = (time()?, Vec::new());
-        while times.len() < MIN_REPEATS || times.iter().sum::<Duration>() < MIN_TIME {
-            times.push(time()?);
+        let (_, first, start) = (time(false)?, time(true)?, Instant::now());
+        let (mut plain, mut compiled) = (Vec::new(), Vec::new());
+        while plain.len() < MIN_REPEATS || start.elapsed() < MIN_TIME {
+            plain.push(time(false)?);
+            compiled.push(time(true)?);
         }
-        times.sort();
-        let seconds = times[times.len() / 2].as_secs_f64();
-        println!("{}", json!({"first": first.as_secs_f64(), "seconds": seconds}));
+        let [plain, compiled] = [plain, compiled].map(support::median);
+        println!("{}", json!({"plain": plain, "compiled": compiled, "first_compiled": first}));
     }
     Ok(())
 }

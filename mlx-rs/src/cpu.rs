@@ -13,11 +13,11 @@
 
 use std::fmt;
 
+use crate::Array;
 use crate::error::{Result, invalid};
+use crate::ffi::array::{ArrayList, exactly};
 use crate::ffi::closure::{self, Closure};
 use crate::ffi::cpu::{self as ffi, MOST_THREADS};
-use crate::ffi::{ArrayList, tracing};
-use crate::{Array, Device, DeviceKind, Dtype};
 
 /// A set of CPU kernels. It displays as the word that `MLX_RS_CPU_KERNELS` takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -70,16 +70,6 @@ pub fn set_threads(count: usize) -> Result<()> {
     Ok(())
 }
 
-/// The output and last state of the gated delta rule, if our kernel can compute them. It has no
-/// derivative, and takes only `f32`.
-pub(crate) fn delta_rule(inputs: &[Array; 6]) -> Result<Option<(Array, Array)>> {
-    let is_served = Device::current().kind() == DeviceKind::Cpu
-        && kernels() != Kernels::Stock
-        && inputs.iter().all(|input| input.dtype() == Dtype::Float32)
-        && !tracing::is_traced(inputs)?;
-    is_served.then(|| pair(ffi::delta_rule(&ArrayList::new(inputs)?)?)).transpose()
-}
-
 /// One token's step through a block like Llama's, for `mlx-lm` alone. `mlx_rs_cpu_decoder_block`, in
 /// the shim, describes the arrays and checks them.
 #[doc(hidden)]
@@ -91,11 +81,6 @@ impl DecoderBlock {
     }
 
     pub fn apply<'a>(&self, inputs: impl IntoIterator<Item = &'a Array>) -> Result<(Array, Array)> {
-        pair(closure::apply(&self.0, &ArrayList::new(inputs)?)?)
+        exactly(closure::apply(&self.0, &ArrayList::new(inputs)?)?).map(Into::into)
     }
-}
-
-fn pair(outputs: Vec<Array>) -> Result<(Array, Array)> {
-    let outputs = <[Array; 2]>::try_from(outputs).ok();
-    outputs.map(Into::into).ok_or_else(|| invalid!("a fused CPU kernel did not give two arrays"))
 }

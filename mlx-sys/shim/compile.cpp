@@ -4,6 +4,7 @@
 
 #include "mlx/compile.h"
 #include "mlx/compile_impl.h"
+#include "mlx/transforms_impl.h"
 #include "tracers.h"
 #include "transforms.h"
 
@@ -119,6 +120,13 @@ int mlx_rs_can_compile(bool* res) {
     // Otherwise MLX hands the function back.
     mx::enable_compile();
     *res = !mx::detail::compile(Function(identity), 0).target<decltype(&identity)>();
+  });
+}
+
+int mlx_rs_is_only_compiling(bool* res) {
+  return guarded([&] {
+    *res = tracing.reverse + tracing.forward + tracing.mapping == 0 &&
+        !mx::detail::in_export_tracing() && !mx::detail::in_dynamic_tracing();
   });
 }
 

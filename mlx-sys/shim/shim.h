@@ -116,6 +116,8 @@ int mlx_rs_vmap(
     size_t count);
 // False if the default device needs a compiler that this machine lacks.
 int mlx_rs_can_compile(bool* res);
+// Whether no transform but a `compile` with fixed shapes is tracing on this thread.
+int mlx_rs_is_only_compiling(bool* res);
 // Traces the function once, and gives one that replays it, on arrays like `examples`.
 int mlx_rs_compile(
     mlx_closure* res, mlx_closure function, mlx_vector_array examples, bool shapeless,

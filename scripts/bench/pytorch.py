@@ -53,7 +53,7 @@ def resnet_gradients() -> Job:
 def gpt2_step() -> Job:
     # Evaluation mode turns off dropout, which ours lacks.
     model = AutoModelForCausalLM.from_pretrained("openai-community/gpt2", dtype=torch.float32).eval()
-    optimizer, tokens = torch.optim.AdamW(model.parameters(), 1e-5), torch.randint(50257, (4, 129))
+    optimizer, tokens = torch.optim.AdamW(model.parameters(), 1e-5), torch.arange(4 * 129).view(4, 129) * 7919 % 50257
 
     def step() -> None:
         logits = model(tokens[:, :-1], use_cache=False).logits
@@ -114,11 +114,11 @@ def compare(name: str, args: argparse.Namespace) -> str:
     job = JOBS[name]()
     rounds = []
     for _ in range(args.rounds):
-        plain, compiled = time_ours(name, args), time_ours(f"compiled {name}", args)
-        rounds.append((time_pytorch(job), plain["seconds"], compiled["seconds"], compiled["first"] - plain["first"]))
-    theirs, ours, fused, delay = map(statistics.median, zip(*rounds, strict=True))
+        times = time_ours(name, args)
+        rounds.append((time_pytorch(job), times["plain"], times["compiled"], times["first_compiled"]))
+    theirs, ours, fused, first = map(statistics.median, zip(*rounds, strict=True))
     ratios = " | ".join(f"{ratio:.2f}" for ratio in (ours / theirs, fused / theirs, fused / ours))
-    return f"| {name} | {theirs * 1e3:.1f} | {ratios} | {delay:+.2f} |"
+    return f"| {name} | {theirs * 1e3:.1f} | {ratios} | {first - ours:+.2f} |"
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 use fastrand::Rng;
+use mlx_rs::memory;
 use mlx_rs::prelude::*;
 use mlx_rs::transforms::graph_to_text;
 
@@ -10,7 +11,7 @@ use crate::check::{
 };
 use crate::elementwise::{FUNCTIONS, operand};
 use crate::sample::{Sample, length};
-use crate::support::{isolated_with, this_test};
+use crate::support::{isolated, isolated_with, this_test};
 
 /// An operation on three earlier values, of which it may use fewer.
 type Step = (u8, [usize; 3]);
@@ -115,6 +116,29 @@ fn a_result_that_is_dropped_keeps_its_buffer_until_it_is_written() -> Result<()>
         }
         Ok(())
     })
+}
+
+#[test]
+fn several_results_take_over_their_inputs() {
+    isolated(|| {
+        with_our_kernels(|| {
+            let step = compile(|(x, y): &(Array, Array)| {
+                let sum = (x + y)?;
+                Ok(((&sum * y)?, sum))
+            });
+            let inputs =
+                (ops::full([1 << 20], 2.0, Dtype::Float32)?, ops::ones([1 << 20], Dtype::Float32)?);
+            eval(&inputs)?;
+            Stream::current()?.synchronize()?;
+            let results = step.call(&inputs)?;
+            drop(inputs);
+            memory::reset_peak()?;
+            eval(&results)?;
+            ensure!(memory::peak()? < 9 << 20, "{} bytes", memory::peak()?);
+            ensure!(results.0.min(..)?.item::<f32>()? == 3.0);
+            Ok(())
+        })
+    });
 }
 
 #[test]

@@ -49,6 +49,8 @@ fn the_state_follows_the_rule() -> Result<()> {
             Some(&before.array),
         )?;
         ensure!(graph_to_text(&y, &[])?.contains("GatedDeltaRule"));
+        // With no other handle left, the new state may take over the old one's buffer.
+        drop(before.array);
         let near = |values: Vec<f64>| {
             values.into_iter().map(|value| Truth { value, slack: 32.0 * ROUNDING })
         };

@@ -2,7 +2,7 @@
 
 use crate::array::Array;
 use crate::dtype::Dtype;
-use crate::error::{Result, ensure, invalid};
+use crate::error::{Result, ensure};
 use crate::ffi::{self, ArrayList};
 use crate::ops::promote::{floating, promote};
 use crate::ops::{ones, zeros};
@@ -83,5 +83,5 @@ fn update(inputs: [&Array; 5], options: GatedDeltaOptions<'_>) -> Result<(Array,
     let all = (gates.ndim() == 4).then(|| ones([batch, positions], Dtype::Bool)).transpose()?;
     let results =
         ffi::fast::gated_delta_update(&ArrayList::new(inputs)?, state, mask.or(all.as_ref()))?;
-    <[_; 2]>::try_from(results).map(Into::into).map_err(|_| invalid!("MLX gave no state"))
+    ffi::array::exactly(results).map(Into::into)
 }

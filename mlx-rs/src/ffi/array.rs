@@ -10,7 +10,7 @@ use super::disposal;
 use super::lock::lock;
 use super::runtime::take_error;
 use crate::dtype::Dtype;
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 
 /// An n-dimensional array, or the recipe for one.
 ///
@@ -265,6 +265,12 @@ fn describe_list(list: &ArrayList, arrays: &mut Vec<String>) {
 
 /// Several arrays, as a table's return type.
 pub(crate) type Arrays = Vec<Array>;
+
+pub(crate) fn exactly<const N: usize>(arrays: Arrays) -> Result<[Array; N]> {
+    let miscount =
+        |_| Error::new(ErrorKind::Backend, format_args!("MLX did not return {N} arrays"));
+    arrays.try_into().map_err(miscount)
+}
 
 impl Output for Arrays {
     type Raw = sys::mlx_vector_array;

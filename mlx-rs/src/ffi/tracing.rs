@@ -44,6 +44,7 @@ pub(crate) fn is_any_running() -> bool {
 }
 
 bind! { plain:
+    fn is_only_compiling = mlx_rs_is_only_compiling() -> bool;
     fn has_tracer = mlx_rs_graph_has_tracer(arrays: &ArrayList) -> bool;
     fn has_placeholder = mlx_rs_graph_has_placeholder(
         arrays: &ArrayList, ignored: &ArrayList

@@ -3,7 +3,8 @@
 use super::TriangleOptions;
 use crate::array::{Array, Dims};
 use crate::dtype::Dtype;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::Result;
+use crate::ffi::array::exactly;
 use crate::ffi::{linalg as ffi, ops};
 use crate::ops::support::batch_shape;
 use crate::stream::on_cpu;
@@ -102,10 +103,4 @@ fn uplo(options: TriangleOptions) -> &'static str {
 /// An empty result, cut off from the kernel that would divide by its length.
 fn blank(like: &Array) -> Result<Array> {
     ops::zeros(like.shape(), like.dtype())
-}
-
-fn exactly<const N: usize>(arrays: Vec<Array>) -> Result<[Array; N]> {
-    let miscount =
-        |_| Error::new(ErrorKind::Backend, format_args!("MLX did not return {N} arrays"));
-    arrays.try_into().map_err(miscount)
 }

@@ -1,7 +1,9 @@
 //! Matrix products with gathered, segmented or masked operands; einsum; the Hadamard transform.
 
 use super::promote::{is_half, promote, result_type};
-use super::support::{batch_shape, clamp_positions, runs_on_cpu, widen_on_cpu};
+use super::support::{
+    batch_shape, clamp_positions, runs_on_cpu, stays_on_our_kernels, widen_on_cpu,
+};
 use crate::array::{Array, element_count};
 use crate::dtype::Dtype;
 use crate::error::{Result, ensure, invalid};
@@ -86,7 +88,10 @@ pub fn gather_mm<'a>(
     if dtype == Dtype::Float32 || !runs_on_cpu() {
         return Ok(product);
     }
-    // The CPU's kernel takes only f32. Widen every matrix, unless copying the chosen ones is less.
+    if is_half(dtype) && stays_on_our_kernels([a, b])? {
+        return Ok(product);
+    }
+    // MLX's CPU kernel takes only f32. Widen every matrix, unless copying the chosen ones is less.
     if is_half(dtype) && element_count(batch_shape(&product))? > element_count(batch_shape(b))? {
         let (a, b) = (widen_on_cpu(a)?, widen_on_cpu(b)?);
         return ffi::astype(&ffi::gather_mm(&a, &b, lhs, rhs, sorted_indices)?, dtype);

@@ -5,13 +5,29 @@ use std::borrow::Cow;
 use super::clamp::clamp_between;
 use super::promote::is_half;
 use crate::array::{Array, Dims};
+use crate::cpu;
 use crate::device::{Device, DeviceKind};
 use crate::dtype::Dtype;
 use crate::error::Result;
-use crate::ffi::ops as ffi;
+use crate::ffi::{ops as ffi, tracing};
 
 pub(crate) fn runs_on_cpu() -> bool {
     Device::current().kind() == DeviceKind::Cpu
+}
+
+/// Whether only our CPU kernels will see a node that is built from `arrays` now: no derivative or
+/// batching rule, no exported file, and no replay at other shapes.
+pub(crate) fn stays_on_our_kernels<'a>(
+    arrays: impl IntoIterator<Item = &'a Array>,
+) -> Result<bool> {
+    if !runs_on_cpu() || cpu::kernels() == cpu::Kernels::Stock {
+        return Ok(false);
+    }
+    if tracing::is_tracing() {
+        tracing::is_only_compiling()
+    } else {
+        Ok(!tracing::is_traced(arrays)?)
+    }
 }
 
 /// `array` as `f32` if it has half precision and is bound for the CPU.

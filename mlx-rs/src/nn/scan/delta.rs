@@ -4,9 +4,11 @@ use super::chunks::{Decays, in_chunks};
 use super::steps::{column, recur, row};
 use super::{group_shape, sequence, start};
 use crate::error::Result;
+use crate::ffi::array::{ArrayList, exactly};
 use crate::nn::support::{check_shape, float_dtype, widen};
+use crate::ops::support::stays_on_our_kernels;
 use crate::ops::{self, select};
-use crate::{Array, Dtype, cpu};
+use crate::{Array, Dtype, ffi};
 
 /// The gated delta rule (Yang et al., 2024): `s = decay · s`, then `s = s + beta · (v - s k) kᵀ`, then
 /// `y = s q`. It returns every `y` and the last `s`.
@@ -33,7 +35,9 @@ pub fn gated_delta_rule(
     check_shape(NAME, "beta", beta, &[batch, steps, heads])?;
     let state = start(NAME, state, &[batch, heads, width, size])?;
     let inputs = [widen(q)?, widen(k)?, widen(v)?, widen(decay)?, widen(beta)?, state.clone()];
-    if let Some((y, state)) = cpu::delta_rule(&inputs)? {
+    if inputs.iter().all(|input| input.dtype() == Dtype::Float32) && stays_on_our_kernels(&inputs)?
+    {
+        let [y, state] = exactly(ffi::cpu::delta_rule(&ArrayList::new(&inputs)?)?)?;
         return Ok((y.astype(float_dtype(v))?, state));
     }
     if steps > 1 {
