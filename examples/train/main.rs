@@ -14,9 +14,7 @@ use std::path::PathBuf;
 use anyhow::{Context, ensure};
 use clap::Parser;
 use indicatif::{ProgressBar, ProgressStyle};
-use mlx_rs::DeviceKind;
 use mlx_rs::prelude::*;
-use mlx_rs::transforms::{CompileMode, set_compile_mode};
 use trainer::{CONTEXT, Model, Trainer};
 
 const SAVE_EVERY: u64 = 50;
@@ -52,10 +50,6 @@ pub fn run(Arguments { text, steps, state, seed }: Arguments) -> anyhow::Result<
     ensure!(bytes.len() > CONTEXT as usize, "the text must be longer than {CONTEXT} bytes");
     let text = Array::from_slice(&bytes, bytes.len())?;
 
-    if Device::current().kind() == DeviceKind::Cpu {
-        // On the CPU, fusing runs a C++ compiler for longer than it would save here.
-        set_compile_mode(CompileMode::NoFuse);
-    }
     random::seed(seed)?;
     let mut trainer = Trainer::new()?;
     if let Some(path) = state.as_ref().filter(|path| path.exists()) {

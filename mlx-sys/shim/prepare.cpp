@@ -93,6 +93,17 @@ void require_positive_diagonal(const mx::array& node) {
   });
 }
 
+// MLX records the size of the factors' memory in bytes, where all its kernels expect elements. An
+// element-wise operation on them would run past their end.
+void mend_size_of_factors(const mx::array& node) {
+  replace_kernel(node, [factorize = node.primitive_ptr()](const Arrays& inputs, Arrays& outputs) {
+    factorize->eval_cpu(inputs, outputs);
+    auto& factors = outputs[0];
+    auto strides = factors.strides();
+    factors.copy_shared_buffer(factors, strides, factors.flags(), factors.size());
+  });
+}
+
 void guard_kernel(const mx::array& node, std::string_view name, bool has_windows) {
   if (name == "Split") {
     guard_split(node);
@@ -103,6 +114,8 @@ void guard_kernel(const mx::array& node, std::string_view name, bool has_windows
   } else if (name == "Cholesky" && fails_late(node)) {
     node.dtype() == mx::float64 ? require_positive_diagonal<double>(node)
                                 : require_positive_diagonal<float>(node);
+  } else if (name == "LUF" && fails_late(node)) {
+    mend_size_of_factors(node);
   } else if (is_one_of(name, {"QuantizedMatmul", "GatherQMM"})) {
     widen_quantized_product(node);
   } else if (name.starts_with("Compiled") && !runs_on_our_kernels(node)) {

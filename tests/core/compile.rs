@@ -235,8 +235,8 @@ fn the_mode_decides_what_is_fused() {
     isolated(|| {
         let graph =
             || graph_to_text(&compile(|x: &Array| x.cos()?.sin()).call(&floats(&[1.0]))?, &[]);
-        let is_prebuilt = mlx_rs::backend::source() == mlx_rs::backend::Source::Prebuilt;
-        let fuses = !is_prebuilt || Device::current() != Device::cpu();
+        let has_our_kernels = mlx_rs::cpu::kernels() != mlx_rs::cpu::Kernels::Stock;
+        let fuses = has_our_kernels || Device::current() != Device::cpu();
         assert_eq!(graph()?.contains("CompiledCosSin"), fuses);
         set_compile_mode(CompileMode::NoFuse);
         assert!(!graph()?.contains("Compiled"));

@@ -63,7 +63,8 @@ fn a_failed_allocation_is_an_error_each_time() -> Result<()> {
     Device::cpu().scope(|| {
         // 2^60 bytes, which no system can overcommit.
         let column = floats(&[1.0, 2.0]).broadcast_to([1 << 28, 2])?.expand_dims(0)?;
-        let huge = (column.broadcast_to([1 << 29, 1 << 28, 2])? + floats(&[3.0, 4.0]))?;
+        let others = floats(&[3.0, 4.0]).reshape([2, 1, 1, 1])?;
+        let huge = (column.broadcast_to([1 << 28, 1 << 28, 2])? + others)?;
         let small = floats(&[1.0]).exp()?;
         for _ in 0..2 {
             assert_eq!(eval((&small, &huge)).unwrap_err().kind(), ErrorKind::OutOfMemory);

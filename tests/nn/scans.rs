@@ -112,7 +112,12 @@ fn chunks_can_be_compiled_mapped_and_differentiated_forwards() -> Result<()> {
 fn the_graph_grows_with_the_number_of_chunks() -> Result<()> {
     for case in ["mamba", "delta"] {
         let nodes = |steps| -> Result<usize> {
-            let (output, state) = scan(case, &long_inputs(case, steps)?)?;
+            // In `f32`, our CPU kernel would take the whole delta rule.
+            let (output, state) = Device::cpu().scope(|| {
+                let inputs =
+                    long_inputs(case, steps)?.into_iter().map(|x| x.astype(Dtype::Float64));
+                scan(case, &inputs.collect::<Result<Vec<_>>>()?)
+            })?;
             Ok(graph_to_text(&vec![output, state], &[])?.lines().count())
         };
         let [one, part, whole, ten] = [nodes(1)?, nodes(40)?, nodes(64)?, nodes(640)?];

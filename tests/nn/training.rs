@@ -7,7 +7,6 @@ use mlx_rs::memory;
 use mlx_rs::nn::{Activation, BatchNorm, Dropout, Linear, Module};
 use mlx_rs::optim::{AdamW, AdamWOptions, cosine_decay, load_state, save_state};
 use mlx_rs::prelude::*;
-use mlx_rs::transforms::{CompileMode, set_compile_mode};
 
 use crate::harness::{Fixture, assert_trees_near, snapshot};
 use crate::support::{self, assert_error};
@@ -42,8 +41,6 @@ fn noisy_trainer() -> Result<Trainer<Noisy>> {
 #[test]
 fn a_resumed_run_is_bit_identical_to_an_unbroken_one() {
     support::isolated(|| {
-        // Building the CPU's fused kernels would take most of this test's time.
-        set_compile_mode(CompileMode::NoFuse);
         let folder = tempfile::tempdir()?;
         let path = folder.path().join("run.safetensors");
         for is_compiled in [false, true] {
@@ -141,7 +138,6 @@ fn a_loss_that_fails_or_panics_gives_the_model_its_parameters_back() -> Result<(
 #[test]
 fn memory_stays_flat_over_many_steps() {
     support::isolated(|| {
-        set_compile_mode(CompileMode::NoFuse);
         let (mut trainer, compiled) = (noisy_trainer()?, compile_mut(Trainer::step));
         let mut run = |steps| {
             for _ in 0..steps {

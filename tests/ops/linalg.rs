@@ -171,3 +171,18 @@ fn a_half_precision_norm_sums_in_f32() -> Result<()> {
     assert_eq!(norm.item::<bf16>()?, bf16::from_f32(64.0));
     Ok(())
 }
+
+/// MLX overstates the size of these factors' memory, and would compute that many elements.
+#[test]
+fn an_operation_on_lu_factors_stays_within_them() {
+    crate::support::isolated(|| {
+        Device::cpu().set_default();
+        let factors = linalg::lu_factor(&(ops::eye(256, ())? * 3)?)?.0;
+        factors.eval()?;
+        Stream::current()?.synchronize()?;
+        let (before, doubled) = (mlx_rs::memory::active()?, (&factors * 2)?);
+        assert_eq!(doubled.to_vec::<f32>()?.iter().sum::<f32>(), 256.0 * 6.0);
+        assert!(mlx_rs::memory::active()? < before + 3 * factors.nbytes());
+        Ok(())
+    });
+}

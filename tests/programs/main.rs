@@ -6,7 +6,7 @@
 //! | `PROGRAMS_COUNT` | How many chains of views each test checks on the CPU |
 //! | `PROGRAMS_GPU_COUNT` | The same on the GPU |
 //! | `PROGRAMS_STACKS` | How many stacks of transforms each test checks |
-//! | `PROGRAMS_FUSED` | How many of those are checked with fused kernels, which take seconds each |
+//! | `PROGRAMS_FUSED` | How many of those are checked with fused kernels, which take seconds each on a GPU |
 //! | `PROGRAMS_FIRST` | The seed of the first program |
 //! | `PROGRAMS_WORKERS` | The most child processes that a test runs at once. The default is one a core |
 //! | `PROGRAMS_SHRUNK` | The most failures to shrink |
@@ -93,10 +93,6 @@ fn stacks_on_the_cpu() -> Sweep {
         count_variable: "PROGRAMS_STACKS",
         default_count: 5_000,
         batch: 500,
-        prepare: || {
-            use_the_cpu();
-            set_compile_mode(CompileMode::NoFuse);
-        },
         required: Stack::<false>::coverage(),
         ..chains_on_the_cpu()
     }
@@ -131,10 +127,11 @@ fn stacks_match_the_model_on_the_gpu() {
 
 #[test]
 fn fused_stacks_match_the_model() {
+    let is_on_cpu = Device::current() == Device::cpu();
     runner::run::<Stack<true>>(&Sweep {
         count_variable: "PROGRAMS_FUSED",
-        default_count: 16,
-        batch: 4,
+        default_count: if is_on_cpu { 2_000 } else { 16 },
+        batch: if is_on_cpu { 500 } else { 4 },
         timeout: Duration::from_secs(600),
         environment: &[],
         prepare: || {},

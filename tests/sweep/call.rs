@@ -6,9 +6,7 @@ use std::time::Duration;
 use std::{env, process, slice, thread};
 
 use mlx_rs::prelude::*;
-use mlx_rs::transforms::{
-    CompileMode, VmapOptions, export_function, import_function, jvp, set_compile_mode, vjp,
-};
+use mlx_rs::transforms::{VmapOptions, export_function, import_function, jvp, vjp};
 
 use crate::arguments::Arguments;
 
@@ -55,8 +53,6 @@ pub fn run_batch(table: &[Op], calls: Range<u64>) {
         }
     });
     Device::cpu().set_default();
-    // Fusing would run the C++ compiler for each call.
-    set_compile_mode(CompileMode::NoFuse);
     // A buffer that is kept for reuse would hide a stray access from a memory checker.
     mlx_rs::memory::set_cache_limit(0).unwrap();
     for number in calls {

@@ -48,7 +48,7 @@ impl Summary {
         self.generated_tokens
     }
 
-    /// How many steps ran in this crate's own CUDA kernels, and not in MLX's plain operations.
+    /// How many steps ran in our own fused kernels, and not in MLX's plain operations.
     pub fn fused_steps(&self) -> usize {
         self.fused_steps
     }

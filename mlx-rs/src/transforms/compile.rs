@@ -22,7 +22,7 @@ use crate::tree::{self, Outline, Tree};
 pub enum CompileMode {
     /// Merges repeated work and fuses element-wise operations. This is the default.
     Enabled,
-    /// Merges repeated work, but generates no kernels.
+    /// Merges repeated work, but fuses nothing.
     NoFuse,
     /// Fuses, but does not merge.
     NoSimplify,
@@ -51,8 +51,8 @@ fn mode() -> CompileMode {
 ///
 /// A signature is the input's structure, constants, shapes and dtypes, with the stream. All threads
 /// share the traces. `function` does not run on a replay, so whatever it captures is fixed; random
-/// draws are still fresh on every call. On the CPU, fusing runs `g++` and keeps the kernels under
-/// `TMPDIR`, and is skipped if either is unusable.
+/// draws are still fresh on every call. On the CPU, operations are fused only where
+/// [our kernels](crate::cpu) run, and that needs no compiler.
 ///
 /// ```
 /// use mlx_rs::prelude::*;

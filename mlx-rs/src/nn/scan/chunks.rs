@@ -15,6 +15,14 @@ const CHUNK: i32 = 64;
 
 const MAX_POSITIONS: i32 = 1 << 20;
 
+pub(super) fn check_length(function: &str, steps: i32) -> Result<()> {
+    ensure!(
+        steps <= MAX_POSITIONS,
+        "{function}: {steps} positions are more than the limit of {MAX_POSITIONS}"
+    );
+    Ok(())
+}
+
 /// Runs `step` on each chunk of `inputs`, which are `[batch, steps, heads or groups, features]`, and
 /// joins its outputs in the form of the first input.
 pub(super) fn in_chunks<const N: usize>(
@@ -25,10 +33,7 @@ pub(super) fn in_chunks<const N: usize>(
     step: impl Fn([&Array; N], &Array) -> Result<(Array, Array)>,
 ) -> Result<(Array, Array)> {
     let (steps, dtype) = (inputs[0].dim(1)?, float_dtype(inputs[0]));
-    ensure!(
-        steps <= MAX_POSITIONS,
-        "{function}: {steps} positions are more than the limit of {MAX_POSITIONS}"
-    );
+    check_length(function, steps)?;
     let cuts = Vec::from_iter((CHUNK..steps).step_by(CHUNK as usize));
     // Unlike a slice for each chunk, one split has a gradient of linear size.
     let pieces = inputs.iter().map(|x| x.split_at(&cuts[..], 1)).collect::<Result<Vec<_>>>()?;

@@ -1,6 +1,6 @@
 //! The gated delta rule.
 
-use super::chunks::{Decays, in_chunks};
+use super::chunks::{Decays, check_length, in_chunks};
 use super::steps::{column, recur, row};
 use super::{group_shape, sequence, start};
 use crate::error::Result;
@@ -34,6 +34,7 @@ pub fn gated_delta_rule(
     check_shape(NAME, "decay", decay, &[batch, steps, heads])?;
     check_shape(NAME, "beta", beta, &[batch, steps, heads])?;
     let state = start(NAME, state, &[batch, heads, width, size])?;
+    check_length(NAME, steps)?;
     let inputs = [widen(q)?, widen(k)?, widen(v)?, widen(decay)?, widen(beta)?, state.clone()];
     if inputs.iter().all(|input| input.dtype() == Dtype::Float32) && stays_on_our_kernels(&inputs)?
     {
