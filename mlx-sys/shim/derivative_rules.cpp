@@ -123,7 +123,7 @@ std::optional<mx::array> rows_vjp(const mx::array& node, const mx::array& cotang
   auto [shape, strides, offset] = state_of<mx::AsStrided>(node);
   auto s = node.primitive().stream();
   auto& input = node.inputs()[0];
-  if (shape.size() < 2 || strides.back() != 1 || input.size() > INT32_MAX || node.size() > INT32_MAX) {
+  if (shape.size() < 2 || strides.back() != 1 || std::max(input.size(), node.size()) > INT32_MAX) {
     return {};
   }
   int length = shape.back();
