@@ -26,6 +26,7 @@ const MIN_TIME: Duration = Duration::from_millis(600);
 
 /// Its argument says whether to run compiled.
 type Job = Box<dyn FnMut(bool) -> Result<()>>;
+type Step<S, Y> = fn(&mut S, &[Array]) -> Result<Y>;
 
 fn normal(shape: &[i32]) -> Result<Array> {
     random::normal(shape, ())
@@ -35,7 +36,7 @@ fn normal(shape: &[i32]) -> Result<Array> {
 fn stepping<S: Tree + 'static, Y: Tree + Clone + Send + 'static>(
     mut state: S,
     inputs: Vec<Array>,
-    step: fn(&mut S, &[Array]) -> Result<Y>,
+    step: Step<S, Y>,
 ) -> Result<Job> {
     eval((&state, &inputs))?;
     let compiled = compile_mut(move |state, inputs: &Vec<Array>| step(state, inputs));
@@ -96,7 +97,7 @@ fn job(name: &str) -> anyhow::Result<Job> {
     fn strided() -> ConvOptions {
         ConvOptions::new().stride(2).padding(1)
     }
-    let (shapes, function): (&[&[i32]], fn(&mut (), &[Array]) -> Result<Array>) = match name {
+    let (shapes, function): (&[&[i32]], Step<(), Array>) = match name {
         "conv_transpose2d" => (&[&[8, 28, 28, 128], &[64, 4, 4, 128]], |(), x| {
             ops::conv_transpose2d(&x[0], &x[1], ConvTransposeOptions::new().stride(2).padding(1))
         }),

@@ -16,8 +16,8 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
-from safetensors.numpy import save_file
 from conditions import require_fair_conditions
+from safetensors.numpy import save_file
 
 HIDDEN, FEED_FORWARD, VOCABULARY, LAYERS, SHARDS = 2048, 5632, 32_000, 20, 4
 LAYER = {

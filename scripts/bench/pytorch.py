@@ -53,7 +53,10 @@ def resnet_gradients() -> Job:
 def gpt2_step() -> Job:
     # Evaluation mode turns off dropout, which ours lacks.
     model = AutoModelForCausalLM.from_pretrained("openai-community/gpt2", dtype=torch.float32).eval()
-    optimizer, tokens = torch.optim.AdamW(model.parameters(), 1e-5), torch.arange(4 * 129).view(4, 129) * 7919 % 50257
+    optimizer, tokens = (
+        torch.optim.AdamW(model.parameters(), 1e-5),
+        torch.arange(4 * 129).view(4, 129) * 7919 % 50257,
+    )
 
     def step() -> None:
         logits = model(tokens[:, :-1], use_cache=False).logits
@@ -80,7 +83,9 @@ JOBS: dict[str, Callable[[], Job]] = {
         gradient(lambda x, w: F.conv2d(x, w, stride=2, padding=1).square().sum()), MAPS, (128, 64, 3, 3)
     ),
     "depthwise 3x3": of_inputs(lambda x, w: F.conv2d(x, w, padding=1, groups=64), MAPS, (64, 1, 3, 3)),
-    "max pooling's gradient": of_inputs(gradient(lambda x: F.max_pool2d(x, 3, 2, 1).sum()), (8, 64, 112, 112)),
+    "max pooling's gradient": of_inputs(
+        gradient(lambda x: F.max_pool2d(x, 3, 2, 1).sum()), (8, 64, 112, 112)
+    ),
     "embedding's gradient": of_inputs(gradient(embedded), (8192, 512), (4096, 512)),
     "transposing copy": of_inputs(lambda x: x.t().contiguous(), SQUARE),
     "sin": of_inputs(torch.sin, SQUARE),
@@ -133,7 +138,7 @@ def main() -> None:
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: args.threads])
 
-    print("| Job | PyTorch, ms | Ours ÷ PyTorch | Compiled ÷ PyTorch | Compiled ÷ ours | First call, extra s |")
+    print("| Job | PyTorch, ms | Ours ÷ PyTorch | Compiled ÷ PyTorch | Compiled ÷ ours | First call, +s |")
     print("|---|--:|--:|--:|--:|--:|")
     for name in args.jobs:
         print(compare(name, args), flush=True)

@@ -114,7 +114,10 @@ def write_model(path: Path, shape: Shape, bits: int) -> None:
         file.add_uint32(f"{shape.architecture}.{key}", count)
     if shape.architecture == "qwen35":
         file.add_rope_dimension_sections([11, 11, 10, 0])
-    tensors: Tensors = {"token_embd.weight": (shape.vocabulary, shape.width), "output_norm.weight": (shape.width,)}
+    tensors: Tensors = {
+        "token_embd.weight": (shape.vocabulary, shape.width),
+        "output_norm.weight": (shape.width,),
+    }
     for index in range(shape.layers):
         tensors |= block(shape, index)
     for name, size in tensors.items():

@@ -23,8 +23,8 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from servers import BrokenStream, Server, prose, running
 from conditions import require_fair_conditions
+from servers import BrokenStream, Server, prose, running
 
 OURS = "mlx serve"
 

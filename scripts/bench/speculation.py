@@ -12,8 +12,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from servers import Server, running
 from conditions import require_fair_conditions
+from servers import Server, running
 
 PASSAGE = (Path(__file__).parents[2] / "tests/data/lm/passage.txt").read_text(encoding="utf-8")
 # The layout of SmolLM2's and Qwen's chat templates.

@@ -19,6 +19,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
 from conditions import require_idle
 
 TEXT = (Path(__file__).resolve().parents[2] / "LICENSE").read_bytes()

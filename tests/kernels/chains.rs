@@ -62,7 +62,10 @@ fn model(steps: &[Step], mut values: Vec<f64>, dtype: Dtype) -> Vec<f64> {
     values.split_off(values.len() - 3)
 }
 
-fn inputs(rng: &mut Rng, dtype: Dtype) -> Result<([usize; 3], Vec<Array>, Vec<Vec<f64>>)> {
+/// A shape, some arrays that broadcast to it, and their values once they have.
+type Inputs = ([usize; 3], Vec<Array>, Vec<Vec<f64>>);
+
+fn inputs(rng: &mut Rng, dtype: Dtype) -> Result<Inputs> {
     let shape = [3, 20, 100].map(|most| length(rng, most));
     let operands = (0..3).map(|_| operand(rng, shape, dtype)).collect::<Result<Vec<_>>>()?;
     let (arrays, values) = operands.into_iter().unzip();

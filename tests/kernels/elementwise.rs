@@ -130,7 +130,8 @@ fn integers_and_booleans_become_floats() -> Result<()> {
         let count = length(rng, 700);
         let words = Vec::from_iter((0..count).map(|_| rng.u32(..) >> rng.u8(..32)));
         let unsigned = Array::from_slice(&words, [count])?;
-        let cases: [(_, fn(u32) -> f64); 4] = [
+        type Exact = fn(u32) -> f64;
+        let cases: [(_, Exact); 4] = [
             (unsigned.clone(), f64::from),
             (unsigned.view(Dtype::Int32)?, |word| f64::from(word as i32)),
             (unsigned.astype(Dtype::Uint8)?, |word| f64::from(word as u8)),
