@@ -125,8 +125,13 @@ int mlx_rs_can_compile(bool* res) {
 
 int mlx_rs_is_only_compiling(bool* res) {
   return guarded([&] {
+#ifdef MLX_STATIC
     *res = tracing.reverse + tracing.forward + tracing.mapping == 0 &&
         !mx::detail::in_export_tracing() && !mx::detail::in_dynamic_tracing();
+#else
+    // A shared MLX hides what it traces. Only our kernels ask, and it lacks those.
+    *res = false;
+#endif
   });
 }
 
