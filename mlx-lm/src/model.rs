@@ -132,17 +132,23 @@ impl Model {
         purpose: Purpose,
     ) -> Result<Array> {
         let Some(cache) = cache else { return self.run(tokens, None, purpose) };
-        let [rows, _] = tokens.dims()?;
+        self.open(cache, tokens.dims::<2>()?[0])?;
+        cache.leave_in_place()?;
+        if self.length_threshold.is_some() {
+            self.read_again_past_threshold(cache, tokens, purpose)?;
+        }
+        self.run(tokens, Some(cache), purpose)
+    }
+
+    /// Prepares a cache for a pass of so many rows.
+    pub(crate) fn open(&self, cache: &mut Cache, rows: i32) -> Result<()> {
         if cache.is_empty() {
             (cache.rows, cache.weights_version) = (rows, self.weights_version);
         } else if cache.weights_version != self.weights_version {
             // No one state of the weights gives what it will hold.
             cache.weights_version = 0;
         }
-        if self.length_threshold.is_some() {
-            self.read_again_past_threshold(cache, tokens, purpose)?;
-        }
-        self.run(tokens, Some(cache), purpose)
+        cache.make_slots(&self.memory)
     }
 
     /// Computes the cache anew if `tokens` take any row past the length threshold, and adds them to
@@ -166,7 +172,7 @@ impl Model {
                 let chunk = history.get((.., start..len.min(start + REREAD_CHUNK)))?;
                 self.run(&chunk, Some(cache), purpose)?;
                 if purpose == Purpose::Generation {
-                    eval(&cache.arrays())?;
+                    cache.eval()?;
                 }
             }
         }

@@ -30,6 +30,8 @@ pub mod audio;
 pub mod backend;
 pub mod compare;
 pub mod cpu;
+#[doc(hidden)]
+pub mod cuda;
 mod device;
 pub mod distributed;
 mod dtype;

@@ -1,4 +1,4 @@
-// Nodes that MLX's CUDA back end would get wrong.
+// Nodes that MLX's CUDA back end would get wrong, or take too long over.
 #include "mlx/backend/cuda/cuda.h"
 
 #include <bit>
@@ -33,19 +33,65 @@ void guard_gathered_product(const mx::array& node) {
   }
 }
 
-void guard_quantized_product(const mx::array& node, bool is_gathered) {
-  auto stream = node.primitive().stream();
-  auto& inputs = node.inputs();
-  if (!is_gathered) {
-    // On Hopper there is a kernel for rows of a single group, and it gives garbage.
-    auto [group_size, bits, mode, transposed] = state_of<mx::QuantizedMatmul>(node);
-    if (transposed && mode == mx::QuantizationMode::Affine && inputs[0].shape(-1) == group_size) {
-      auto weights = mx::dequantize(
-          inputs[1], inputs[2], inputs[3], group_size, bits, "affine", {}, {}, stream);
-      auto product = mx::matmul(inputs[0], mx::swapaxes(weights, -1, -2, stream), stream);
-      return become(node, mx::copy(product, stream));
-    }
+// Below this many rows, MLX has a quick kernel for a product with a transposed weight.
+constexpr size_t kFewRows = 8;
+
+// Never freed: it belongs to the caller's language.
+std::function<Arrays(const Arrays&)>* own_product = nullptr;
+
+template <typename Product>
+bool is_affine_layer(const mx::array& node) {
+  auto state = state_of<Product>(node);
+  return std::get<2>(state) == mx::QuantizationMode::Affine && std::get<3>(state);
+}
+
+bool use_own_product(const mx::array& node, bool is_gathered) {
+  bool is_offered = own_product &&
+      (is_gathered ? is_affine_layer<mx::GatherQMM>(node) : is_affine_layer<mx::QuantizedMatmul>(node));
+  auto twins = is_offered ? (*own_product)(node.inputs()) : Arrays{};
+  if (twins.empty()) {
+    return false;
   }
+  // They were made on the calling thread's stream.
+  auto is_new = [&](const mx::array& part) {
+    auto is_same = [&](const mx::array& input) { return input.id() == part.id(); };
+    return is_unscheduled(part) && std::ranges::none_of(node.inputs(), is_same);
+  };
+  walk(twins, is_new, [stream = node.primitive().stream()](const mx::array& part) {
+    const_cast<mx::Stream&>(part.primitive().stream()) = stream;
+  });
+  become(node, twins[0]);
+  return true;
+}
+
+// MLX's kernels for many rows are slower than cuBLAS on the expanded weight, and take a minute to
+// compile. On Hopper it also has one for rows of a single group, which gives garbage.
+bool is_better_expanded(const mx::array& node) {
+  auto [group_size, bits, mode, transposed] = state_of<mx::QuantizedMatmul>(node);
+  auto& x = node.inputs()[0];
+  return (own_product && (!transposed || x.size() >= kFewRows * x.shape(-1))) ||
+      (is_affine_layer<mx::QuantizedMatmul>(node) && x.shape(-1) == group_size);
+}
+
+void expand_product(const mx::array& node) {
+  auto [group_size, bits, mode, transposed] = state_of<mx::QuantizedMatmul>(node);
+  auto s = node.primitive().stream();
+  auto& inputs = node.inputs();
+  auto biases = inputs.size() > 3 ? std::optional(inputs[3]) : std::nullopt;
+  auto name = std::array{"affine", "mxfp4", "mxfp8", "nvfp4"}.at(size_t(mode));
+  auto weights =
+      mx::dequantize(inputs[1], inputs[2], biases, group_size, bits, name, {}, node.dtype(), s);
+  auto product = mx::matmul(inputs[0], transposed ? mx::swapaxes(weights, -1, -2, s) : weights, s);
+  become(node, mx::copy(product, s));
+}
+
+void guard_quantized_product(const mx::array& node, bool is_gathered) {
+  if (use_own_product(node, is_gathered)) {
+    return;
+  } else if (!is_gathered && is_better_expanded(node)) {
+    return expand_product(node);
+  }
+  auto& inputs = node.inputs();
   // No kernel takes weights, scales or biases with gaps.
   for (size_t position = 1; position < inputs.size() - (is_gathered ? 2 : 0); position++) {
     pack_if(node, position, [](const mx::array& part) {
@@ -118,4 +164,15 @@ void shim::guard_cuda(const mx::array& node, std::string_view name) {
   } else if (name == "QuantizedMatmul" || name == "GatherQMM") {
     guard_quantized_product(node, name == "GatherQMM");
   }
+}
+
+size_t shim::expanded_bytes(const mx::array& node) {
+  if (!own_product || name_of(node) != "QuantizedMatmul" || !is_better_expanded(node)) {
+    return 0;
+  }
+  return node.inputs()[2].size() * std::get<0>(state_of<mx::QuantizedMatmul>(node)) * node.itemsize();
+}
+
+int mlx_rs_cuda_replace_products(mlx_closure product) {
+  return guarded([&] { own_product = new auto(unwrap<std::function<Arrays(const Arrays&)>>(product)); });
 }

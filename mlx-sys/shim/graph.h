@@ -164,8 +164,13 @@ void widen_quantized_product(const mx::array& node);
 // And this mends the kinds that CUDA's kernels would get wrong.
 void guard_cuda(const mx::array& node, std::string_view name);
 
-// Gives the node a row-major copy of one input, if that turns out to have a misread layout.
+// The bytes of the weights that a quantized product on CUDA may have to expand.
+size_t expanded_bytes(const mx::array& node);
+
+// A new row-major copy of an input, if that turns out to have a misread layout. The second gives it
+// to the node.
 using LayoutTest = std::function<bool(const mx::array&)>;
+mx::array packed_if(const mx::array& input, mx::Stream stream, LayoutTest is_misread);
 void pack_if(const mx::array& node, size_t position, LayoutTest is_misread);
 
 // Whether two of a finished array's elements may lie at one address, other than by broadcasting.

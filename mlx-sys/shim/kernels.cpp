@@ -50,23 +50,32 @@ template struct CompiledAccess<&mx::Compiled::kernel_lib_, &mx::Compiled::is_con
 } // namespace
 
 // A layout is known only once its array is scheduled, so a node in between decides then.
-void shim::pack_if(const mx::array& node, size_t position, LayoutTest is_misread) {
-  auto& input = mx::array(node).inputs()[position];
+mx::array shim::packed_if(const mx::array& input, mx::Stream stream, LayoutTest is_misread) {
   if (!is_unscheduled(input) && !is_misread(input)) {
-    return;
+    return input;
   }
-  auto packed = mx::contiguous(input, false, node.primitive().stream());
+  auto packed = mx::contiguous(input, false, stream);
   auto pack = packed.primitive_ptr();
   replace_kernel(packed, [pack, is_misread](const Arrays& inputs, Arrays& outputs) {
-    if (!is_misread(inputs[0])) {
-      outputs[0].copy_shared_buffer(inputs[0]);
-    } else if (pack->device() == mx::Device::gpu) {
-      pack->eval_gpu(inputs, outputs);
+    auto& given = inputs[0];
+    if (!is_misread(given)) {
+      return outputs[0].copy_shared_buffer(given);
+    }
+    // MLX would not copy an array that says it is row-major.
+    auto view = placeholder(given.shape(), given.dtype());
+    view.copy_shared_buffer(given, given.strides(), {false, false, false}, given.data_size());
+    if (pack->device() == mx::Device::gpu) {
+      pack->eval_gpu({view}, outputs);
     } else {
-      pack->eval_cpu(inputs, outputs);
+      pack->eval_cpu({view}, outputs);
     }
   });
-  input = packed;
+  return packed;
+}
+
+void shim::pack_if(const mx::array& node, size_t position, LayoutTest is_misread) {
+  auto& input = mx::array(node).inputs()[position];
+  input = packed_if(input, node.primitive().stream(), std::move(is_misread));
 }
 
 bool shim::overlaps(const mx::array& array) {

@@ -148,6 +148,26 @@ int mlx_rs_cpu_delta_rule(mlx_vector_array* res, mlx_vector_array inputs, mlx_st
 // values and any `recent`. It gives the output and the next `recent`.
 int mlx_rs_cpu_decoder_block(mlx_closure* res, mlx_vector_array parameters, mlx_stream stream);
 
+// Launches a node's kernels, under the lock. `addresses` are those of its outputs, its inputs and
+// any workspace, on the device. It returns null, or a message that lives as long as `payload`.
+typedef const char* (*mlx_rs_cuda_launch)(
+    void* payload, const uint64_t* addresses, size_t count, void* context);
+// A node of the caller's CUDA kernels, which has no derivatives. Its inputs are made row-major and
+// aligned to 16 bytes. It takes over `payload` even if it fails.
+int mlx_rs_cuda_node(
+    mlx_vector_array* res, mlx_vector_array inputs, const mlx_rs_array_header* outputs, size_t count,
+    size_t workspace_bytes, mlx_rs_cuda_launch launch, void* payload, void (*release)(void*),
+    mlx_stream stream);
+// A launch either adds its kernels to the graph that MLX is building,
+int mlx_rs_cuda_add_kernel(
+    void* context, void* function, const uint32_t* grid, uint32_t threads, uint32_t shared_bytes,
+    void** arguments);
+// or has MLX start that graph, and then uses the CUstream itself.
+int mlx_rs_cuda_flush(void** stream, void* context);
+// From now on, MLX's slow quantized products on CUDA are replaced. `product` is given the inputs of
+// an affine one, with any indices. It gives a node of mlx_rs_cuda_node, or nothing.
+int mlx_rs_cuda_replace_products(mlx_closure product);
+
 // These fail with an MLX that is too old to have them. An empty handle is an absent argument.
 // `inputs` are the queries, keys, values, gates and beta. It gives the output and the new state.
 int mlx_rs_gated_delta_update(

@@ -40,7 +40,7 @@ Load load_of_one(const mx::array& node) {
       is_one_of(name_of(node),
                 {"Transpose", "Broadcast", "Slice", "Squeeze", "ExpandDims", "AsStrided", "Copy",
                  "StopGradient", "Depends", "Split"});
-  Load load{1, is_view ? 0 : size_of(node)};
+  Load load{1, is_view ? 0 : size_of(node) + expanded_bytes(node)};
   for (auto& input : node.inputs()) {
     load.bytes_read += size_of(input);
   }

@@ -2,11 +2,10 @@
 
 use mlx_rs::prelude::*;
 
-use super::kernel::Kernels;
-use super::layout::Span;
 use super::pool::{Pool, contents_of};
-use super::{BatchPass, Cache, Slot, first_visible};
-use crate::error::error;
+use super::{BatchPass, Cache, InPlace, Part, Slot, first_visible};
+use crate::cuda::Span;
+use crate::error::{ensure, error};
 use crate::list::find_or_add;
 
 /// A row starts with room for at least this many more tokens.
@@ -29,7 +28,6 @@ pub(crate) struct BatchCache {
     max_capacity: i32,
     /// How many guessed tokens a pass may add to a row, besides its one certain token.
     slack: i32,
-    kernels: Kernels,
     pub is_wide: bool,
     /// Whether its passes are fused, and so write to the pools [in place](super::in_place).
     pub is_in_place: bool,
@@ -62,7 +60,7 @@ impl BatchCache {
     /// For texts of up to `max_len` positions, in rows with room for at least `min_capacity`.
     pub fn new(min_capacity: i32, max_len: i32, slack: i32, is_wide: bool) -> Self {
         let max_capacity = max_len.saturating_add(slack);
-        let (groups, states, kernels) = Default::default();
+        let (groups, states) = Default::default();
         Self {
             groups,
             states,
@@ -70,7 +68,6 @@ impl BatchCache {
             min_capacity,
             max_capacity,
             slack,
-            kernels,
             is_wide,
             is_in_place: false,
         }
@@ -124,11 +121,12 @@ impl BatchCache {
             pool.resize(round.min(used + 1 + spare_rows))?;
         }
         let place = (0..used).find(|&at| rows[at as usize].place != at).unwrap_or(used);
+        let mut shell = cache.clone();
+        shell.leave_in_place()?;
         if !cache.is_empty() {
             pool.write(place, cache.len, &contents_of(cache)?)?;
         }
 
-        let mut shell = cache.clone();
         (shell.history, shell.final_len, shell.tokens) = (None, 0, Vec::new());
         self.states.resize(shell.slots.len(), Vec::new());
         for (slot, all) in shell.slots.iter_mut().zip(&mut self.states) {
@@ -224,13 +222,16 @@ impl BatchCache {
     /// needs one for each row, and no padding.
     pub fn start_pass(&mut self, counts: &[i32], tokens: usize) -> Result<BatchPass<'_>> {
         self.order_states()?;
-        let mut counts = counts.iter().copied();
-        let pools = self.groups.iter_mut().map(|Group { pool, rows }| {
-            let span = |(row, count): (&Row, _)| Span { row: row.place, len: row.shell.len, count };
-            let spans = rows.iter().zip(counts.by_ref()).map(span);
-            (pool, spans.filter(|span| span.count > 0).collect())
-        });
-        BatchPass::new(pools.collect(), &mut self.states, &mut self.kernels, tokens)
+        BatchPass::new(spans_by_pool(&mut self.groups, counts), &mut self.states, tokens)
+    }
+
+    /// [`start_pass`](Self::start_pass) for a fused pass, which has no padding.
+    pub fn in_place(&mut self, counts: &[i32]) -> Result<InPlace<'_>> {
+        ensure!(self.is_in_place, InvalidArgument, "the batch is not written in place");
+        self.order_states()?;
+        let pools = spans_by_pool(&mut self.groups, counts).into_iter();
+        let parts = pools.map(|(pool, spans)| Part { spans, blocks: pool.rows() }).collect();
+        Ok(InPlace { parts, states: self.states.iter_mut().map(Some).collect(), after: None })
     }
 
     fn order_states(&mut self) -> Result<()> {
@@ -254,6 +255,22 @@ impl BatchCache {
         let found = self.groups.iter().enumerate().find_map(place);
         found.ok_or_else(|| error!(InvalidArgument, "text {id} is not in the batch"))
     }
+}
+
+/// The pools whose rows have tokens, if each row has as many as `counts` says.
+fn spans_by_pool<'a>(groups: &'a mut [Group], counts: &[i32]) -> Vec<(&'a mut Pool, Vec<Span>)> {
+    let mut counts = counts.iter().copied();
+    let pools = groups.iter_mut().map(|Group { pool, rows }| {
+        let span = |(row, count): (&Row, _)| Span {
+            row: row.place,
+            len: row.shell.len,
+            count,
+            padding: 0,
+        };
+        let spans = rows.iter().zip(counts.by_ref()).map(span);
+        (pool, Vec::from_iter(spans.filter(|span| span.count > 0)))
+    });
+    pools.filter(|(_, spans)| !spans.is_empty()).collect()
 }
 
 impl Group {

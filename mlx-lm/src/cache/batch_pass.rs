@@ -8,11 +8,9 @@ use std::ops::Range;
 
 use mlx_rs::prelude::*;
 
-use super::in_place::{InPlace, Store, too_large};
-use super::kernel::Kernels;
-use super::layout::{Layout, Span};
+use super::layout::Layout;
 use super::pool::{Pool, both};
-use crate::cuda;
+use crate::cuda::Span;
 use crate::list::find_or_add;
 
 /// One attention call: from the queries to the keys and values, under a mask.
@@ -23,7 +21,6 @@ impl<F: Fn(&Array, &[Array; 2], Mask<'_>) -> Result<Array>> Attend for F {}
 pub(crate) struct BatchPass<'a> {
     shares: Vec<Share<'a>>,
     states: &'a mut [Vec<Array>],
-    kernels: &'a mut Kernels,
     has_kernels: bool,
     /// Each token's position.
     pub offsets: Array,
@@ -44,11 +41,10 @@ impl<'a> BatchPass<'a> {
     pub(super) fn new(
         pools: Vec<(&'a mut Pool, Vec<Span>)>,
         states: &'a mut [Vec<Array>],
-        kernels: &'a mut Kernels,
         tokens: usize,
     ) -> Result<Self> {
         let (mut shares, mut offsets) = (Vec::new(), Vec::new());
-        for (pool, spans) in pools.into_iter().filter(|(_, spans)| !spans.is_empty()) {
+        for (pool, spans) in pools {
             let start = offsets.len() as i32;
             offsets.extend(spans.iter().flat_map(Span::positions));
             let tokens = start..offsets.len() as i32;
@@ -59,7 +55,7 @@ impl<'a> BatchPass<'a> {
             offsets.resize(tokens, last);
         }
         let offsets = Array::from_slice(&offsets, tokens)?;
-        Ok(Self { shares, states, kernels, has_kernels: cuda::is_enabled(), offsets })
+        Ok(Self { shares, states, has_kernels: mlx_rs::cuda::is_enabled(), offsets })
     }
 
     pub fn state(&mut self, block: usize) -> &mut Vec<Array> {
@@ -88,15 +84,17 @@ impl<'a> BatchPass<'a> {
         let mut results = Vec::new();
         for share in &mut self.shares {
             let mut tokens = share.tokens.clone();
-            let (pool, layout) = share.layout(block)?;
-            if let Some(scale) = plain_scale.filter(|_| self.has_kernels) {
-                let own = tokens_of(queries, tokens.clone())?;
-                if let Some(result) = pool.attend(block, layout, self.kernels, &own, scale)? {
-                    results.push(result);
-                    continue;
+            let by_kernel = match plain_scale.filter(|_| self.has_kernels) {
+                Some(scale) => {
+                    let own = tokens_of(queries, tokens.start..tokens.end - share.padding)?;
+                    share.pool.attend(block, &share.spans, &own, scale)?
                 }
-            }
-            for part in layout.parts()? {
+                None => None,
+            };
+            let (pool, layout) = share.layout(block)?;
+            let parts = if by_kernel.is_some() { &[] } else { layout.parts()? };
+            results.extend(by_kernel);
+            for part in parts {
                 let (rows, count) = (part.rows.len() as i32, part.count);
                 let own = tokens_of(queries, tokens.start..tokens.start + rows * count)?;
                 tokens.start += rows * count;
@@ -113,27 +111,6 @@ impl<'a> BatchPass<'a> {
                 let [_, heads, _, features] = last.dims()?;
                 results.push(last.get(-1..)?.broadcast_to([share.padding, heads, 1, features])?);
             }
-        }
-        ops::concatenate(results, 0)
-    }
-}
-
-impl InPlace for BatchPass<'_> {
-    fn attend_in_place(
-        &mut self,
-        block: usize,
-        qkv: &Array,
-        scale: f32,
-        store: &Store<'_>,
-    ) -> Result<Array> {
-        let mut results = Vec::new();
-        for share in &mut self.shares {
-            let [own, offsets] =
-                both(&[qkv, &self.offsets], |it| tokens_of(it, share.tokens.clone()))?;
-            let (pool, layout) = share.layout(block)?;
-            let queries = store(&own, &offsets, pool.destination(block, layout)?)?;
-            let result = pool.attend(block, layout, self.kernels, &queries, scale)?;
-            results.push(result.ok_or_else(too_large)?);
         }
         ops::concatenate(results, 0)
     }

@@ -1,109 +1,166 @@
-//! The buffers of a batch, when our CUDA kernels write to them where they lie.
+//! A cache's buffers, when our CUDA kernels write to them where they lie.
 //!
-//! MLX copies a whole buffer to change it while queued work still reads it. So the host could not
-//! run a pass ahead of the GPU, and a request that joined with a prefix would copy every row.
-//!
-//! MLX knows nothing of these writes. They are sound because a batch's buffers are its own, and all
-//! that it hands out is copied, and because each use of them is started before the next is built.
+//! MLX copies a whole buffer to change it while queued work still reads it, so the host could not run
+//! a pass ahead of the GPU. MLX knows nothing of these writes. They are sound because nothing else
+//! shares the buffers, and each use of them comes after the last.
 
 #![allow(unsafe_code)]
 
-use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use mlx_rs::fast::{CustomKernel, Launch};
+use mlx_rs::cuda::{Buffer, Program};
 use mlx_rs::prelude::*;
 
-use crate::cuda::{Float, Header, absent, is, numbers};
-use crate::error::{ensure, error};
+use super::{AttentionSlot, Cache, Slot, first_visible};
+use crate::cuda::{Columns, Heads, Rows, Span, copy_columns, is};
+use crate::error::ensure;
 
-const THREADS: i32 = 256;
+/// As in a `KvCache`, the buffers hold a multiple of this many positions.
+const BLOCK: i32 = 256;
 
-/// A pass whose buffers are written in place.
-pub(crate) trait InPlace {
-    /// Has `store` add the tokens to a block, and attends from each to what it may see there. `qkv`
-    /// and the result have a row for each token.
-    fn attend_in_place(
+/// What a fused pass reads and writes.
+pub(crate) struct InPlace<'a> {
+    pub parts: Vec<Part<'a>>,
+    /// For each block, the recurrent state of every span. The pass replaces them.
+    pub states: Vec<Option<&'a mut Vec<Array>>>,
+    /// The pass is computed after this.
+    pub after: Option<Array>,
+}
+
+/// Spans whose rows are in the same buffers.
+pub(crate) struct Part<'a> {
+    pub spans: Vec<Span>,
+    /// One for each block, or `None` where it keeps no keys.
+    pub blocks: Vec<Option<Rows<'a>>>,
+}
+
+/// What a [`Cache`] knows of the writes to its buffers.
+#[derive(Default)]
+pub(super) struct Writes {
+    /// Whether no other array, computed or not, refers to the buffers.
+    is_exclusive: AtomicBool,
+    /// It is ready when the last pass has written them.
+    pub done: Option<Array>,
+}
+
+/// After a clone, each of the two copies the buffers before it writes to them.
+impl Clone for Writes {
+    fn clone(&self) -> Self {
+        self.is_exclusive.store(false, Ordering::Relaxed);
+        Self { is_exclusive: AtomicBool::new(false), done: self.done.clone() }
+    }
+}
+
+impl Cache {
+    /// Makes room for `count` more positions of every row, in buffers of its own. `heads` has an
+    /// entry for each block. [`finish_in_place`](Self::finish_in_place) must follow.
+    pub(crate) fn in_place(
         &mut self,
-        block: usize,
-        qkv: &Array,
-        scale: f32,
-        store: &Store<'_>,
-    ) -> Result<Array>;
-}
-
-/// Takes some tokens' projections and positions. It writes their keys and values, and gives their
-/// queries.
-pub(crate) type Store<'a> = dyn Fn(&Array, &Array, Destination<'_>) -> Result<Array> + 'a;
-
-/// Where a kernel is to write the keys and values of a pass's tokens.
-pub(crate) struct Destination<'a> {
-    /// The keys and the values, each `[height, heads, columns, features]` without gaps.
-    pub(crate) buffers: &'a [Array; 2],
-    /// `[3, tokens]`, whose first two lines are each token's row and column.
-    pub(crate) places: &'a Array,
-}
-
-pub(super) fn too_large() -> Error {
-    error!(Unsupported, "the pass is too large for the attention kernel")
-}
-
-/// Copies positions into and out of a pool's row.
-pub(crate) struct RowCopier(Dtype, CustomKernel);
-
-impl RowCopier {
-    pub fn new(dtype: Dtype) -> Result<Self> {
-        let float = Float::of(dtype).ok_or_else(|| error!(Unsupported, "a pool of {dtype}"))?;
-        let header = Header::new(float, &[("THREADS", THREADS)], &[include_str!("in_place.cuh")]);
-        let side = |name| {
-            format!(
-                "fused::Side{{pool_{name}, run_shape[3] ? new_{name} : nullptr, \
-                 new_{name}_strides[1], new_{name}_strides[2], new_{name}_strides[3], out_{name}}}"
-            )
-        };
-        let body = format!(
-            "fused::copy_run(blockIdx.z ? {} : {}, pool_keys_shape[1], pool_keys_shape[2], \
-             pool_keys_shape[3], run_shape[1], run_shape[2]);",
-            side("values"),
-            side("keys")
-        );
-        let inputs = ["pool_keys", "pool_values", "new_keys", "new_values", "run"];
-        // The positions that join are views, which MLX would otherwise copy first.
-        let options = header.options().ensure_row_contiguous(false);
-        let outputs = ["out_keys", "out_values"];
-        Ok(Self(dtype, CustomKernel::cuda("copy_run", &inputs, &outputs, &body, options)?))
+        count: i32,
+        heads: impl Iterator<Item = Option<Heads>>,
+        dtype: Dtype,
+    ) -> Result<InPlace<'_>> {
+        self.make_room(count, heads, dtype)?;
+        let padding = |row: i32| self.padding.get(row as usize).copied().unwrap_or(0);
+        let span = |row| Span { row, len: self.len, count, padding: padding(row) };
+        let spans = (0..self.rows).map(span).collect();
+        let (blocks, states) = self.slots.iter_mut().map(Slot::in_place).unzip();
+        Ok(InPlace { parts: vec![Part { spans, blocks }], states, after: self.writes.done.clone() })
     }
 
-    /// Copies `new` into some positions of a row, or without it gives a copy of them. Position `p`
-    /// is in column `p % columns`. Nothing happens until the result is evaluated.
-    ///
-    /// # Safety
-    /// The pool's arrays must be row-major without gaps. With `new`, whatever is computed afterwards
-    /// must be meant to see the change.
-    pub unsafe fn copy(
-        &self,
-        pool: &[Array; 2],
-        row: i32,
-        positions: Range<i32>,
-        new: Option<&[Array; 2]>,
-    ) -> Result<[Array; 2]> {
-        let (Self(dtype, kernel), size) = (self, pool[0].dims()?);
-        let [height, heads, columns, features] = size;
-        let shape = [1, heads, positions.len() as i32, features];
-        let fits = pool.iter().all(|array| is(array, &size, *dtype))
-            && new.into_iter().flatten().all(|array| is(array, &shape, *dtype))
-            && (0..height).contains(&row)
-            && positions.start >= 0
-            && (1..=columns).contains(&shape[2])
-            && heads.checked_mul(features).is_some_and(|width| (1..1 << 30).contains(&width));
-        ensure!(fits, InvalidArgument, "{positions:?} of row {row} do not fit the cache {size:?}");
-        let run = numbers(&[row, positions.start % columns, new.is_some().into()])?;
-        let (none, out) = (absent(*dtype)?, if new.is_some() { &[1][..] } else { &shape });
-        let launch = Launch::new([shape[2], THREADS, 2], [1, THREADS, 1]);
-        let launch = launch.output(out, *dtype)?.output(out, *dtype)?;
-        let given = new.map_or([&none; 2], <[_; 2]>::each_ref);
-        // SAFETY: The check above holds every array to the shape and type that the kernel indexes.
-        // It writes all of its outputs, and the caller answers for the change to the pool.
-        let outputs = unsafe { kernel.apply(pool.iter().chain(given).chain([&run]), &launch) }?;
-        Ok(outputs.try_into().expect("the launch has two outputs"))
+    /// Counts the positions that a pass has written once `done` is ready.
+    pub(crate) fn finish_in_place(&mut self, count: i32, done: Array) {
+        (self.len, self.writes.done) = (self.len + count, Some(done));
+        for slot in &mut self.slots {
+            if let Slot::Attention(AttentionSlot { store, .. }) = slot {
+                store.truncate(self.len);
+            }
+        }
+    }
+
+    /// Waits for the writes, so that MLX's operations may use the buffers.
+    pub(crate) fn leave_in_place(&mut self) -> Result<()> {
+        std::mem::take(&mut self.writes).done.map_or(Ok(()), |done| done.eval())
+    }
+
+    /// It leaves each store as long as its buffers.
+    fn make_room(
+        &mut self,
+        count: i32,
+        heads: impl Iterator<Item = Option<Heads>>,
+        dtype: Dtype,
+    ) -> Result<()> {
+        let (rows, len, end) = (self.rows, self.len, self.len + count);
+        let is_exclusive = *self.writes.is_exclusive.get_mut();
+        let (mut program, mut moved) = (Program::new(dtype)?, Vec::new());
+        for (slot, heads) in self.slots.iter_mut().zip(heads) {
+            let (Slot::Attention(slot), Some(Heads { kv_heads, head_dim, .. })) = (slot, heads)
+            else {
+                continue;
+            };
+            slot.settle()?;
+            let (first, store) = (first_visible(len, slot.store.window()), &mut slot.store);
+            let mut from = Columns { buffers: [Buffer::NULL; 2], count: 1, first: 0 };
+            if let Some((keys, values, start)) = store.buffers() {
+                let columns = keys.dim(2)?;
+                if is_exclusive && end - start <= columns {
+                    store.set_buffers(keys.clone(), values.clone(), start)?;
+                    continue;
+                }
+                let fits = [keys, values]
+                    .iter()
+                    .all(|it| is(it, &[rows, kv_heads, columns, head_dim], dtype))
+                    && start <= first
+                    && len - start <= columns;
+                ensure!(fits, InvalidArgument, "the cache {:?} is not this model's", keys.shape());
+                let buffers = [program.input(keys)?, program.input(values)?];
+                from = Columns { buffers, count: columns, first: first - start };
+            } else {
+                ensure!(len == 0, InvalidArgument, "the cache has lost its keys");
+            }
+            // Growing by a share of the length keeps the total copying linear.
+            let filled =
+                if store.window().is_some() { end } else { end.max(self.final_len) } - first;
+            let growth = if store.window().is_some() { 0 } else { filled / 4 };
+            let columns = filled.saturating_add(growth.max(BLOCK / 2) + BLOCK - 1) / BLOCK * BLOCK;
+            let buffers =
+                [(); 2].map(|()| program.output(&[rows, kv_heads, columns, head_dim], dtype));
+            let to = Columns { buffers, count: columns, first: 0 };
+            copy_columns(
+                &mut program,
+                [from, to],
+                [rows * kv_heads, head_dim],
+                [len - first, columns],
+            )?;
+            moved.push((store, first));
+        }
+        if !moved.is_empty() {
+            program.input(self.writes.done.as_ref())?;
+            // SAFETY: The check above holds the old buffers to the columns that are copied, and every
+            // column of the new ones is written.
+            let buffers = unsafe { program.finish() }?;
+            for ((store, first), [keys, values]) in moved.into_iter().zip(buffers.as_chunks().0) {
+                store.set_buffers(keys.clone(), values.clone(), first)?;
+            }
+        }
+        *self.writes.is_exclusive.get_mut() = true;
+        Ok(())
+    }
+}
+
+impl Slot {
+    fn in_place(&mut self) -> (Option<Rows<'_>>, Option<&mut Vec<Array>>) {
+        match self {
+            Self::None => (None, None),
+            Self::Attention(AttentionSlot { store, .. }) => {
+                let rows = |(keys, values, start)| Rows {
+                    arrays: [keys, values],
+                    start,
+                    window: store.window(),
+                };
+                (store.buffers().map(rows), None)
+            }
+            Self::Recurrent(state) => (None, Some(state)),
+        }
     }
 }

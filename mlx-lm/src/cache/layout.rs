@@ -6,6 +6,7 @@ use std::ops::Range;
 use mlx_rs::prelude::*;
 
 use super::first_visible;
+use crate::cuda::Span;
 
 /// The columns of one block's buffers.
 ///
@@ -17,22 +18,10 @@ pub(super) struct Ring {
     pub window: Option<i32>,
 }
 
-/// One row's part in a pass: `count` tokens that follow `len` positions.
-#[derive(Clone, Copy)]
-pub(super) struct Span {
-    pub row: i32,
-    pub len: i32,
-    pub count: i32,
-}
-
 /// It suits all of a pool's blocks that have the same window.
 pub(super) struct Layout {
-    /// `[3, tokens]`: each token's row, its column, and how many positions it sees.
-    pub places: Array,
-    /// The first two lines of `places`.
+    /// Each token's row, and its column.
     pub indices: [Array; 2],
-    /// The most positions that a token sees.
-    pub longest: i32,
     ring: Ring,
     spans: Vec<Span>,
     /// They are made when they are first needed.
@@ -62,23 +51,16 @@ impl Ring {
     }
 }
 
-impl Span {
-    pub fn positions(&self) -> Range<i32> {
-        self.len..self.len + self.count
-    }
-}
-
 impl Layout {
     /// For the tokens of `spans`, with the last repeated `padding` more times.
     pub fn new(ring: Ring, spans: &[Span], padding: i32) -> Result<Self> {
         let own = || spans.iter().flat_map(|span| span.positions().map(|at| (span.row, at)));
         let tokens = || own().chain(iter::repeat_n(own().next_back(), padding as usize).flatten());
-        let seen = || tokens().map(|(_, at)| ring.seen_from(at).len() as i32);
         let (rows, columns) = (tokens().map(|at| at.0), tokens().map(|at| at.1 % ring.columns));
-        let numbers: Vec<_> = rows.chain(columns).chain(seen()).map(|n| n as u32).collect();
-        let places = Array::from_slice(&numbers, [3, numbers.len() / 3])?;
-        let (indices, longest) = ([places.get(0)?, places.get(1)?], seen().max().unwrap_or(0));
-        Ok(Self { places, indices, longest, ring, spans: spans.to_vec(), parts: Vec::new() })
+        let numbers: Vec<_> = rows.chain(columns).map(|n| n as u32).collect();
+        let places = Array::from_slice(&numbers, [2, numbers.len() / 2])?;
+        let indices = [places.get(0)?, places.get(1)?];
+        Ok(Self { indices, ring, spans: spans.to_vec(), parts: Vec::new() })
     }
 
     /// Whether every token's place is inside buffers of this size.
@@ -98,7 +80,7 @@ impl Layout {
 
 impl Part {
     fn new(ring: Ring, spans: &[Span]) -> Result<Self> {
-        let (Span { row, len, count }, height) = (spans[0], spans.len() as i32);
+        let (Span { row, len, count, .. }, height) = (spans[0], spans.len() as i32);
         let end = spans.iter().map(|span| span.len + count).max().unwrap_or(0);
         let (rows, width) = (row..row + height, ring.columns.min(end));
         if spans.iter().all(|span| span.len == len) && ring.seen_from(end - 1).start == 0 {

@@ -2,9 +2,7 @@
 
 mod batch;
 mod batch_pass;
-mod fixed_pass;
-pub(crate) mod in_place;
-pub(crate) mod kernel;
+mod in_place;
 mod layout;
 mod pool;
 
@@ -16,7 +14,8 @@ use mlx_rs::prelude::*;
 
 pub(crate) use self::batch::{BatchCache, RowSize};
 pub(crate) use self::batch_pass::{Attend, BatchPass};
-pub(crate) use self::fixed_pass::FixedPass;
+use self::in_place::Writes;
+pub(crate) use self::in_place::{InPlace, Part};
 use crate::config::Config;
 use crate::error::{ensure, error};
 
@@ -65,6 +64,7 @@ pub struct Cache {
     pub(crate) weights_version: u64,
     /// The slots' recurrent states at some earlier lengths, the shortest first.
     snapshots: Vec<(i32, Vec<Vec<Array>>)>,
+    writes: Writes,
     config: Arc<Config>,
 }
 
@@ -90,6 +90,7 @@ impl Cache {
             is_wide: false,
             weights_version: 0,
             snapshots: Vec::new(),
+            writes: Writes::default(),
             config: Arc::clone(config),
         }
     }
@@ -115,6 +116,14 @@ impl Cache {
         *self = Self::new(&self.config);
     }
 
+    /// Gives each block its slot, unless it has one.
+    pub(crate) fn make_slots(&mut self, memory: &[Memory]) -> Result<()> {
+        if self.slots.is_empty() {
+            self.slots = memory.iter().map(|&kind| Slot::new(kind)).collect::<Result<_>>()?;
+        }
+        Ok(())
+    }
+
     /// The length of the padded text that the keys were computed for.
     pub(crate) fn text_len(&self) -> i32 {
         self.len.max(self.final_len)
@@ -123,6 +132,7 @@ impl Cache {
     /// Forgets the positions, and keeps what is known about the text.
     pub(crate) fn restart(&mut self) {
         (self.slots, self.len, self.history, self.snapshots) = (Vec::new(), 0, None, Vec::new());
+        self.writes = Writes::default();
     }
 
     /// Keeps the recurrent states as they are now, since unlike keys they cannot be trimmed later.
@@ -157,6 +167,7 @@ impl Cache {
     /// Narrows the buffers to their positions. Writing to a buffer that a clone shares copies it,
     /// and after a long way back, most of that copy would be wasted.
     pub(crate) fn drop_spare_room(&mut self) -> Result<()> {
+        self.leave_in_place()?;
         for slot in &mut self.slots {
             let Slot::Attention(AttentionSlot { store, .. }) = slot else { continue };
             if let Some((keys, values, start)) = store.buffers() {
@@ -210,6 +221,11 @@ impl Cache {
         Ok(())
     }
 
+    /// Computes all that it holds.
+    pub(crate) fn eval(&self) -> Result<()> {
+        eval(&(self.arrays(), self.writes.done.clone()))
+    }
+
     pub(crate) fn arrays(&self) -> Vec<Array> {
         let of_slot = |slot: &Slot| match slot {
             Slot::None => Vec::new(),
@@ -261,6 +277,6 @@ pub(crate) fn first_visible(position: i32, window: Option<i32>) -> i32 {
     window.map_or(0, |window| (position + 1 - window).max(0))
 }
 
-fn no_keys(block: usize) -> Error {
+pub(crate) fn no_keys(block: usize) -> Error {
     error!(InvalidArgument, "block {block} kept no keys while it read the prompt")
 }

@@ -1,12 +1,12 @@
 //! The keys and values of several texts, side by side in one buffer for each block.
 
+use mlx_rs::cuda::{self, Program};
 use mlx_rs::ops::ScatterMode;
 use mlx_rs::prelude::*;
 
-use super::in_place::{Destination, RowCopier};
-use super::kernel::Kernels;
 use super::layout::{Layout, Part, Ring};
 use super::{Cache, Slot, first_visible, no_keys};
+use crate::cuda::{Columns, Heads, Queries, Rows, Span, Spans, copy_columns, is};
 use crate::error::ensure;
 
 /// Rows that each have room for the same number of positions.
@@ -17,8 +17,8 @@ pub(super) struct Pool {
     pub height: i32,
     /// One for each block, or `None` where it keeps no keys.
     blocks: Vec<Option<Buffers>>,
-    /// Only a pool that is written [in place](super::in_place) has one.
-    copier: Option<RowCopier>,
+    /// Whether it is written [in place](super::in_place).
+    is_in_place: bool,
 }
 
 struct Buffers {
@@ -45,9 +45,7 @@ impl Pool {
         };
         let blocks = cache.slots.iter().zip(contents_of(cache)?).map(buffers);
         let blocks = blocks.collect::<Result<Vec<Option<Buffers>>>>()?;
-        let first = blocks.iter().flatten().next().filter(|_| is_in_place);
-        let copier = first.map(|block| RowCopier::new(block.arrays[0].dtype())).transpose()?;
-        Ok(Self { capacity, height: 0, blocks, copier })
+        Ok(Self { capacity, height: 0, blocks, is_in_place })
     }
 
     pub fn nbytes(&self) -> usize {
@@ -70,8 +68,8 @@ impl Pool {
 
     /// A copy of a row of `len` positions. Until it is computed, MLX copies the buffers to change them.
     pub fn read(&self, row: i32, len: i32) -> Result<Contents> {
-        if let Some(copier) = &self.copier {
-            return self.copy_in_place(copier, row, len, None);
+        if self.is_in_place {
+            return self.copy_in_place(row, len, None);
         }
         let copy = |block: &Buffers| {
             let runs = block.ring.runs(first_visible(len, block.ring.window)..len);
@@ -86,8 +84,8 @@ impl Pool {
 
     /// Fills a row of `len` positions.
     pub fn write(&mut self, row: i32, len: i32, contents: &Contents) -> Result<()> {
-        if let Some(copier) = &self.copier {
-            return self.copy_in_place(copier, row, len, Some(contents)).map(drop);
+        if self.is_in_place {
+            return self.copy_in_place(row, len, Some(contents)).map(drop);
         }
         for (block, new) in self.blocks.iter_mut().zip(contents) {
             let (Some(block), Some(new)) = (block, new) else { continue };
@@ -105,30 +103,55 @@ impl Pool {
 
     /// Starts to copy `contents` into a row, or without them to copy the row out.
     #[allow(unsafe_code)]
-    fn copy_in_place(
-        &self,
-        copier: &RowCopier,
-        row: i32,
-        len: i32,
-        contents: Option<&Contents>,
-    ) -> Result<Contents> {
-        let copy = |(index, block): (usize, &Option<Buffers>)| {
-            let Some(Buffers { arrays, ring }) = block.as_ref().filter(|_| len > 0) else {
-                return Ok(None);
-            };
-            let new = contents.map(|all| all[index].as_ref().ok_or_else(|| no_keys(index)));
-            let positions = first_visible(len, ring.window)..len;
-            // SAFETY: `resize` made the buffers, and the copy is started below.
-            unsafe { copier.copy(arrays, row, positions, new.transpose()?) }.map(Some)
+    fn copy_in_place(&self, row: i32, len: i32, contents: Option<&Contents>) -> Result<Contents> {
+        let Some(first) = self.blocks.iter().flatten().next().filter(|_| len > 0) else {
+            return Ok(vec![None; self.blocks.len()]);
         };
-        let copies = self.blocks.iter().enumerate().map(copy).collect::<Result<Contents>>()?;
-        async_eval(&copies).map(|()| copies)
+        let dtype = first.arrays[0].dtype();
+        let mut program = Program::new(dtype)?;
+        program.output(&[1], Dtype::Uint8);
+        for (index, block) in self.blocks.iter().enumerate() {
+            let Some(Buffers { arrays, ring }) = block else { continue };
+            let new = contents
+                .map(|all| all[index].as_ref().ok_or_else(|| no_keys(index)))
+                .transpose()?;
+            let (size @ [height, heads, columns, features], first) =
+                (arrays[0].dims()?, first_visible(len, ring.window));
+            let (count, shape) = (len - first, [1, heads, len - first, features]);
+            let fits = arrays.iter().all(|array| is(array, &size, dtype))
+                && new.into_iter().flatten().all(|array| is(array, &shape, dtype))
+                && (0..height).contains(&row)
+                && count <= columns;
+            ensure!(
+                fits,
+                InvalidArgument,
+                "{len} positions of row {row} do not fit the cache {size:?}"
+            );
+            let start = arrays[0].nbytes() / height as usize * row as usize;
+            let buffers =
+                [program.input(&arrays[0])?, program.input(&arrays[1])?].map(|it| it.plus(start));
+            let own = Columns { buffers, count: columns, first: first % columns };
+            let other = |buffers| Columns { buffers, count, first: 0 };
+            let sides = match new {
+                Some([keys, values]) => {
+                    [other([program.input(keys)?, program.input(values)?]), own]
+                }
+                None => [own, other([(); 2].map(|()| program.output(&shape, dtype)))],
+            };
+            copy_columns(&mut program, sides, [heads, features], [count; 2])?;
+        }
+        // SAFETY: The check above holds the arrays to the columns that are copied. The first output is
+        // never read. The pool's buffers are its own, and the copy is started at once.
+        let outputs = unsafe { program.finish() }?;
+        async_eval(&outputs)?;
+        let mut copies = outputs[1..].as_chunks().0.iter().cloned();
+        Ok(self.blocks.iter().map(|block| block.as_ref().and_then(|_| copies.next())).collect())
     }
 
     /// Zeroes a row. A mask hides any finite value from the row's next text, but not NaN.
     pub fn erase(&mut self, row: i32) -> Result<()> {
         // A fused pass reads nothing that its row has not written.
-        if self.copier.is_some() {
+        if self.is_in_place {
             return Ok(());
         }
         for array in self.blocks.iter_mut().flatten().flat_map(|block| &mut block.arrays) {
@@ -162,10 +185,9 @@ impl Pool {
         Ok(())
     }
 
-    /// Where a kernel may write the new keys and values instead.
-    pub fn destination<'a>(&'a self, block: usize, layout: &'a Layout) -> Result<Destination<'a>> {
-        ensure!(self.copier.is_some(), InvalidArgument, "the pool is not written in place");
-        Ok(Destination { buffers: &self.buffers(block)?.arrays, places: &layout.places })
+    /// Each block's buffers, for a kernel.
+    pub fn rows(&self) -> Vec<Option<Rows<'_>>> {
+        self.blocks.iter().map(|block| block.as_ref().map(Buffers::rows)).collect()
     }
 
     /// The keys and values that one part of a pass reads.
@@ -173,23 +195,45 @@ impl Pool {
         both(&self.buffers(block)?.arrays, |all| all.get((part.rows.clone(), .., ..part.width)))
     }
 
-    /// The attention of a whole pass, if a kernel can compute it.
+    /// The attention of some spans' `queries`, `[tokens, heads, 1, features]`, if a kernel can compute it.
     #[allow(unsafe_code)]
     pub fn attend(
         &self,
         block: usize,
-        layout: &Layout,
-        kernels: &mut Kernels,
+        spans: &[Span],
         queries: &Array,
         scale: f32,
     ) -> Result<Option<Array>> {
-        let (arrays, places) = (&self.buffers(block)?.arrays, (&layout.places, layout.longest));
-        // SAFETY: Each buffer starts where its memory does.
-        unsafe { kernels.attend(queries, arrays, places, scale) }
+        let (rows, dtype) = (self.buffers(block)?.rows(), queries.dtype());
+        let (size @ [_, kv_heads, _, head_dim], tokens) =
+            (rows.arrays[0].dims()?, spans.iter().map(|span| span.count).sum());
+        let heads = Heads { heads: queries.dim(1)?, kv_heads, head_dim, scale, softcap: None };
+        let fits = cuda::serves(dtype)
+            && heads.are_served()
+            && queries.shape() == [tokens, heads.heads, 1, head_dim]
+            && rows.arrays.iter().all(|array| is(array, &size, dtype));
+        if !fits {
+            return Ok(None);
+        }
+        let mut program = Program::new(dtype)?;
+        let out = program.output(queries.shape(), dtype);
+        let queries = Queries { queries: program.input(queries)?, out, gates: None };
+        for spans in Spans::sort(&mut program, spans, 0) {
+            let rows = rows.bind(&mut program, &heads, &spans)?;
+            heads.attend(&mut program, &rows, queries)?;
+        }
+        // SAFETY: The queries are those of the spans, which `bind` found to lie in the buffers.
+        Ok(unsafe { program.finish() }?.pop())
     }
 
     fn buffers(&self, block: usize) -> Result<&Buffers> {
         self.blocks[block].as_ref().ok_or_else(|| no_keys(block))
+    }
+}
+
+impl Buffers {
+    fn rows(&self) -> Rows<'_> {
+        Rows { arrays: self.arrays.each_ref(), start: 0, window: self.ring.window }
     }
 }
 

@@ -60,9 +60,7 @@ impl<'a> Pass<'a> {
     ) -> Result<Self> {
         let (mut offset, mut final_len, mut padding, mut slots) = (0, 0, Vec::new(), None);
         if let Some(cache) = cache {
-            if cache.slots.is_empty() {
-                cache.slots = memory.iter().map(|&kind| Slot::new(kind)).collect::<Result<_>>()?;
-            }
+            cache.make_slots(memory)?;
             (offset, final_len, padding) = (cache.len, cache.final_len, cache.padding.clone());
             slots = Some(&mut cache.slots[..]);
         }

@@ -100,11 +100,7 @@ fn largest_logit_error(model: &Model, tokens: &Array, file: &Checkpoint) -> Resu
 fn follows(model: &Model, mut tokens: Array, expected: &[u32], margin: f64) -> Result<bool> {
     let (mut cache, mut fused) = (model.new_cache(), FusedStep::new(model));
     for &token in expected {
-        let logits = match fused.next_logits(&tokens, &mut cache)? {
-            Some(logits) => logits,
-            None => model.next_logits(&tokens, &mut cache)?,
-        };
-        let logits = logits.astype(Dtype::Float32)?;
+        let logits = fused.next_logits(&tokens, &mut cache)?.0.astype(Dtype::Float32)?;
         let gap = (logits.max(..) - &logits.get((0, token as i32))?)?.item::<f32>()?;
         if gap.is_nan() || f64::from(gap) > margin {
             return Ok(false);

@@ -2,17 +2,17 @@
 
 use mlx_rs::DeviceKind;
 use mlx_rs::cpu::{self, DecoderBlock, Kernels};
-use mlx_rs::nn::{RmsNorm, Weight};
+use mlx_rs::nn::{Activation, RmsNorm, Weight};
 use mlx_rs::ops::QuantizationMode;
 use mlx_rs::prelude::*;
 
-use super::heads::Settings;
 use super::past::{Past, extend};
-use super::products::{Matrix, Recipe};
-use super::steps;
 use crate::cache::Cache;
-use crate::cuda::absent;
+use crate::layers::recipe::{
+    AttentionRecipe, BlockRecipe, FeedForwardRecipe, Gated, Matrix, MixerRecipe,
+};
 use crate::model::Model;
+use crate::models;
 
 pub(super) struct CpuPlan {
     blocks: Vec<DecoderBlock>,
@@ -23,9 +23,10 @@ impl CpuPlan {
     pub(super) fn new(model: &Model) -> Result<Option<Self>> {
         let is_served =
             Device::current().kind() == DeviceKind::Cpu && cpu::kernels() != Kernels::Stock;
-        let Some(steps) = steps(model).filter(|_| is_served) else { return Ok(None) };
-        let layers = steps.products.as_chunks().0.iter().zip(steps.attention);
-        let parameters = layers.map(|(recipes, settings)| parameters(recipes, settings));
+        let Some(recipe) = models::recipe(&*model.decoder).filter(|_| is_served) else {
+            return Ok(None);
+        };
+        let parameters = recipe.blocks.into_iter().map(parameters);
         let Some(parameters) = parameters.collect::<Result<Option<Vec<_>>>>()? else {
             return Ok(None);
         };
@@ -51,17 +52,41 @@ impl CpuPlan {
     }
 }
 
-/// The list that [`DecoderBlock::new`] takes, unless a weight is quantized in another mode.
-fn parameters(recipes: &[Recipe; 4], settings: Settings) -> Result<Option<Vec<Array>>> {
-    let Settings { head_dim, scale, rope, query_norm, key_norm, heads: _, kv_heads: _ } = settings;
-    let norms = [recipes[0].parts().0, query_norm, key_norm, recipes[2].parts().0];
+/// The list that [`DecoderBlock::new`] takes, if the block is like Llama's.
+fn parameters(block: BlockRecipe<'_>) -> Result<Option<Vec<Array>>> {
+    let BlockRecipe {
+        input_norms: [first_norm, second_norm],
+        mixer:
+            MixerRecipe::Attention(AttentionRecipe {
+                qkv: [query, key, value],
+                output,
+                norms: [query_norm, key_norm],
+                rope: Some(rope),
+                head_dim,
+                scale,
+                softcap: None,
+                is_gated: false,
+                turning_gain: 1.0,
+            }),
+        feed_forward:
+            FeedForwardRecipe::Dense(Gated { gate, up, down, activation: Activation::Silu }),
+        output_norms: None,
+    } = block
+    else {
+        return Ok(None);
+    };
+    let norms = [Some(first_norm), query_norm, key_norm, Some(second_norm)];
+    if norms.iter().flatten().any(|norm| norm.is_zero_centered) {
+        return Ok(None);
+    }
+    let norms = norms.map(|norm| norm.map(|norm| &norm.rms));
     let sizes = [head_dim, rope.dims(), rope.is_traditional().into()];
     let epsilons = norms.map(|norm| norm.map_or(0.0, RmsNorm::eps));
     let numbers = [&epsilons[..], &[scale, rope.base(), rope.scale()]].concat();
 
     let mut arrays = Vec::from(norms.map(|norm| norm.map(RmsNorm::weight)));
     arrays.push(rope.freqs());
-    for &Matrix { weight, bias } in recipes.iter().flat_map(|recipe| recipe.parts().1) {
+    for Matrix { weight, bias } in [query, key, value, output, gate, up, down] {
         arrays.extend(match weight {
             Weight::Dense(weight) => [Some(weight), None, None, bias],
             Weight::Quantized(it) if it.quantization().mode() == QuantizationMode::Affine => {
@@ -70,7 +95,7 @@ fn parameters(recipes: &[Recipe; 4], settings: Settings) -> Result<Option<Vec<Ar
             _ => return Ok(None),
         });
     }
-    let absent = absent(Dtype::Float32)?;
+    let absent = Array::from_bytes(&[], [0], Dtype::Float32)?;
     let settings = [Array::from_slice(&sizes, [3])?, Array::from_slice(&numbers, [7])?];
     let arrays = arrays.into_iter().map(|array| array.unwrap_or(&absent).clone());
     Ok(Some(settings.into_iter().chain(arrays).collect()))

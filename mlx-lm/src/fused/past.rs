@@ -1,6 +1,6 @@
-//! The cache, as the kernels for one row read and extend it.
+//! The cache, as the CPU's kernel for one row reads and extends it.
 //!
-//! Those kernels write to no input. The newest keys and values are kept in a short array that each
+//! That kernel writes to no input. The newest keys and values are kept in a short array that each
 //! step copies and extends, and MLX's own operations move them into the cache when it is full.
 
 use mlx_rs::{Array, Result};

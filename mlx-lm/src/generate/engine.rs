@@ -9,7 +9,6 @@ use mlx_rs::{bf16, f16};
 use super::sampler::Sampler;
 use super::{FinishReason, GenerateOptions, Summary};
 use crate::cache::{Cache, Memory};
-use crate::decoder::Purpose;
 use crate::error::ensure;
 use crate::fused::FusedStep;
 use crate::memory::{STEPS_BETWEEN_RELEASES, Wired, release_freed_buffers};
@@ -151,7 +150,7 @@ impl<'a> Engine<'a> {
             release_freed_buffers()?;
         }
         if self.steps + 1 < self.limit.0 {
-            self.ahead = Some(self.start(&current.tokens)?);
+            self.ahead = Some(self.start(&current.tokens, true)?);
         }
         if !are_finite(&current.best_logits)? {
             self.widen(current.sampler)?;
@@ -177,16 +176,13 @@ impl<'a> Engine<'a> {
         Ok(())
     }
 
-    /// Starts computing the tokens that follow `tokens`.
-    fn start(&mut self, tokens: &Array) -> Result<Choice> {
-        let logits = match self.fused.next_logits(tokens, self.cache.get())? {
-            Some(logits) => {
-                let running = self.summaries.iter_mut().filter(|row| row.finish_reason.is_none());
-                running.for_each(|row| row.fused_steps += 1);
-                logits
-            }
-            None => self.model.next_logits(tokens, self.cache.get())?,
-        };
+    /// Starts computing the tokens that follow `tokens`, which are a step's or else a prompt's.
+    fn start(&mut self, tokens: &Array, is_step: bool) -> Result<Choice> {
+        let (logits, is_fused) = self.fused.next_logits(tokens, self.cache.get())?;
+        if is_fused && is_step {
+            let running = self.summaries.iter_mut().filter(|row| row.finish_reason.is_none());
+            running.for_each(|row| row.fused_steps += 1);
+        }
         let (best_logits, sampler) = (logits.max(-1)?, self.sampler.clone());
         let tokens = self.sampler.choose(logits, &self.options)?;
         async_eval((&tokens, &best_logits))?;
@@ -221,12 +217,10 @@ impl<'a> Engine<'a> {
             });
             let chunk = Array::from_slice(&ids.collect::<Vec<_>>(), [rows, end - start])?;
             if end == length {
-                return self.start(&chunk);
+                return self.start(&chunk, false);
             }
-            // Only the cache is needed, so the last block's output is never computed.
             let cache = self.cache.get();
-            self.model.hidden(&chunk, Some(cache), Purpose::Generation)?;
-            eval(&cache.arrays())?;
+            self.fused.read(&chunk, cache)?;
             if snapshot_at.is_some_and(|at| end <= at) {
                 cache.take_snapshot();
             }

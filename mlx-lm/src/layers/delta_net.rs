@@ -4,6 +4,7 @@ use mlx_rs::fast;
 use mlx_rs::nn::{self, Activation, Linear};
 use mlx_rs::prelude::*;
 
+use super::recipe::{DeltaRecipe, Matrix};
 use super::{Norm, Settings, ShortConv, linear, placeholder, split_heads};
 use crate::config::MAX_HEADS;
 use crate::decoder::Pass;
@@ -88,6 +89,40 @@ impl DeltaNet {
         let gated =
             nn::swiglu(&wide(&self.in_proj_z)?, &self.norm.forward(&recalled)?.flatten(2, 3)?)?;
         self.out_proj.forward(&gated.astype(x.dtype())?)
+    }
+
+    pub fn recipe(&self) -> Option<DeltaRecipe<'_>> {
+        let Self {
+            in_proj_qkv,
+            in_proj_z,
+            in_proj_b,
+            in_proj_a,
+            conv1d: ShortConv { weight: taps, bias: None },
+            dt_bias,
+            a_log,
+            norm,
+            out_proj,
+            activation: Activation::Silu,
+            key_heads,
+            key_dim,
+            value_dim,
+        } = self
+        else {
+            return None;
+        };
+        let [qkv, z, b, a] = [in_proj_qkv, in_proj_z, in_proj_b, in_proj_a].map(Matrix::of);
+        Some(DeltaRecipe {
+            inputs: [qkv?, z?, b?, a?],
+            taps,
+            dt_bias,
+            a_log,
+            norm,
+            output: Matrix::of(out_proj)?,
+            key_heads: *key_heads,
+            key_dim: *key_dim,
+            value_dim: *value_dim,
+            length_eps: LENGTH_EPS as f32,
+        })
     }
 
     /// Splits queries or keys into heads of length one.

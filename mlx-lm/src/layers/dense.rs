@@ -19,8 +19,8 @@ pub(crate) struct DenseBlock {
 /// Gemma's two further norms. With them, `post_attention_layernorm` acts before the residual sum.
 #[derive(Clone, Debug, Tree)]
 pub(crate) struct Sandwich {
-    pre_feedforward_layernorm: Norm,
-    post_feedforward_layernorm: Norm,
+    pub pre_feedforward_layernorm: Norm,
+    pub post_feedforward_layernorm: Norm,
 }
 
 impl DenseBlock {

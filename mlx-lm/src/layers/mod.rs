@@ -11,6 +11,7 @@ mod long_rope;
 mod mamba;
 mod mlp;
 mod per_layer;
+pub(crate) mod recipe;
 mod settings;
 mod sharing_attention;
 mod short_conv;

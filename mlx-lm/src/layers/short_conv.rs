@@ -13,8 +13,8 @@ const MAX_TAPS: i32 = 1 << 10;
 #[derive(Clone, Debug, Tree)]
 pub(crate) struct ShortConv {
     /// `[channels, taps, 1]`, as in MLX. PyTorch has `[channels, 1, taps]`.
-    weight: Array,
-    bias: Option<Array>,
+    pub weight: Array,
+    pub bias: Option<Array>,
 }
 
 impl ShortConv {

@@ -10,7 +10,6 @@ use mlx_rs::tree;
 
 use super::{LoadOptions, fp8, gguf, skeleton};
 use crate::config::Config;
-use crate::cuda;
 use crate::decoder::Decoder;
 use crate::device::{release, to_device};
 use crate::error::{ensure, in_file};
@@ -68,7 +67,7 @@ fn adopt(mut model: Model, weights: Weights) -> Result<Model> {
         }
     }
     nn::load(&mut model, weights, options)?;
-    if cuda::is_enabled() {
+    if mlx_rs::cuda::is_enabled() {
         model.join_projections()?;
     }
     Ok(model)

@@ -9,6 +9,7 @@ use super::{Built, Family, mistral};
 use crate::cache::Memory;
 use crate::config::Config;
 use crate::decoder::Pass;
+use crate::layers::recipe::{BlockRecipe, FeedForwardRecipe, Fusable, MixerRecipe};
 use crate::layers::{
     Attention, Block, Experts, Norm, Settings, Transformer, linear, stack_experts,
 };
@@ -48,7 +49,7 @@ fn build(config: &Config) -> Result<Built> {
 }
 
 #[derive(Clone, Debug, Tree)]
-struct MixtralBlock {
+pub(super) struct MixtralBlock {
     input_layernorm: Norm,
     self_attn: Attention,
     post_attention_layernorm: Norm,
@@ -77,5 +78,17 @@ impl Block for MixtralBlock {
 
     fn is_tunable(path: &str) -> bool {
         !path.ends_with(".block_sparse_moe.gate")
+    }
+}
+
+impl Fusable for MixtralBlock {
+    fn recipe(&self) -> Option<BlockRecipe<'_>> {
+        let Self { input_layernorm, self_attn, post_attention_layernorm, block_sparse_moe } = self;
+        Some(BlockRecipe {
+            input_norms: [input_layernorm, post_attention_layernorm],
+            mixer: MixerRecipe::Attention(self_attn.recipe()?),
+            feed_forward: FeedForwardRecipe::Sparse(block_sparse_moe.recipe()?),
+            output_norms: None,
+        })
     }
 }

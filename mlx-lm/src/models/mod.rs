@@ -3,6 +3,9 @@
 mod family;
 
 pub(crate) use self::family::{Built, Family, Gguf};
+use crate::decoder::Decoder;
+use crate::layers::recipe::Recipe;
+use crate::layers::{DenseBlock, Mlp};
 
 macro_rules! families {
     ($($(#[$doc:meta])+ $variant:ident = $module:ident,)+) => {
@@ -64,4 +67,16 @@ impl std::fmt::Display for Architecture {
 /// The family that has this `model_type`.
 pub(crate) fn find(model_type: &str) -> Option<&'static (Architecture, Family)> {
     FAMILIES.iter().find(|(_, family)| family.model_types.contains(&model_type))
+}
+
+/// The decoder as the fused kernels take it, if its family's blocks have a recipe.
+pub(crate) fn recipe(decoder: &dyn Decoder) -> Option<Recipe<'_>> {
+    let kinds = [
+        Recipe::of::<DenseBlock>,
+        Recipe::of::<mixtral::MixtralBlock>,
+        Recipe::of::<qwen3_moe::MoeBlock>,
+        Recipe::of::<qwen3_5::HybridBlock<Mlp>>,
+        Recipe::of::<qwen3_5::HybridBlock<qwen3_5_moe::SharedMixture>>,
+    ];
+    kinds.into_iter().find_map(|of| of(decoder))
 }

@@ -16,6 +16,9 @@ use crate::config::{Config, MAX_LAYERS};
 use crate::decoder::Pass;
 use crate::error::ensure;
 use crate::fields::Fields;
+use crate::layers::recipe::{
+    AttentionRecipe, BlockRecipe, FeedForwardRecipe, Fusable, MixerRecipe,
+};
 use crate::layers::{
     Attention, Block, DeltaNet, Mlp, Norm, Settings, ShortConv, Transformer, linear, split_heads,
 };
@@ -103,6 +106,8 @@ pub(super) trait FeedForward:
 {
     fn forward(&self, x: &Array) -> Result<Array>;
 
+    fn recipe(&self) -> Option<FeedForwardRecipe<'_>>;
+
     fn convert(_: &mut Weights) -> Result<()> {
         Ok(())
     }
@@ -116,10 +121,14 @@ impl FeedForward for Mlp {
     fn forward(&self, x: &Array) -> Result<Array> {
         Mlp::forward(self, x)
     }
+
+    fn recipe(&self) -> Option<FeedForwardRecipe<'_>> {
+        Mlp::recipe(self).map(FeedForwardRecipe::Dense)
+    }
 }
 
 #[derive(Clone, Debug, Tree)]
-struct HybridBlock<F> {
+pub(super) struct HybridBlock<F> {
     input_layernorm: Norm,
     #[tree(flatten)]
     mixer: Mixer,
@@ -224,5 +233,22 @@ impl<F: FeedForward> Block for HybridBlock<F> {
 
     fn is_tunable(path: &str) -> bool {
         F::is_tunable(path)
+    }
+}
+
+impl<F: FeedForward> Fusable for HybridBlock<F> {
+    fn recipe(&self) -> Option<BlockRecipe<'_>> {
+        let Self { input_layernorm, mixer, post_attention_layernorm, mlp } = self;
+        let mixer = match mixer {
+            Mixer::Linear { linear_attn } => MixerRecipe::DeltaNet(linear_attn.recipe()?),
+            Mixer::Full { self_attn } => {
+                // The attention's own RoPE says how many features turn.
+                let GatedAttention { attention, turning: _, gain } = &**self_attn;
+                let (plain, turning_gain) = (attention.recipe()?, *gain as f32);
+                MixerRecipe::Attention(AttentionRecipe { is_gated: true, turning_gain, ..plain })
+            }
+        };
+        let input_norms = [input_layernorm, post_attention_layernorm];
+        Some(BlockRecipe { input_norms, mixer, feed_forward: mlp.recipe()?, output_norms: None })
     }
 }

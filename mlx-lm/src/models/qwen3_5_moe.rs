@@ -8,6 +8,7 @@ use super::qwen3_5::{FeedForward, hybrid};
 use super::qwen3_moe::Mixture;
 use super::{Built, Family};
 use crate::config::{Config, MAX_LAYERS, MAX_WIDTH};
+use crate::layers::recipe::{FeedForwardRecipe, Matrix, MixtureRecipe};
 use crate::layers::{Experts, Mlp, linear};
 
 /// No layer uses `intermediate_size`, which the files leave out and `Settings` needs.
@@ -54,7 +55,7 @@ fn build(config: &Config) -> Result<Built> {
 }
 
 #[derive(Clone, Debug, Tree)]
-struct SharedMixture {
+pub(super) struct SharedMixture {
     #[tree(flatten)]
     routed: Mixture,
     shared_expert: Mlp,
@@ -65,6 +66,12 @@ impl FeedForward for SharedMixture {
     fn forward(&self, x: &Array) -> Result<Array> {
         let weight = self.shared_expert_gate.forward(x)?.sigmoid()?;
         self.routed.forward(x)? + weight * self.shared_expert.forward(x)?
+    }
+
+    fn recipe(&self) -> Option<FeedForwardRecipe<'_>> {
+        let Self { routed, shared_expert, shared_expert_gate } = self;
+        let shared = Some((shared_expert.recipe()?, Matrix::of(shared_expert_gate)?));
+        Some(FeedForwardRecipe::Sparse(MixtureRecipe { shared, ..routed.recipe()? }))
     }
 
     fn convert(tensors: &mut Weights) -> Result<()> {

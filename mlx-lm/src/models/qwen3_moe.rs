@@ -10,6 +10,9 @@ use crate::cache::Memory;
 use crate::config::{Config, MAX_LAYERS, MAX_WIDTH};
 use crate::decoder::Pass;
 use crate::files::Object;
+use crate::layers::recipe::{
+    BlockRecipe, FeedForwardRecipe, Fusable, Matrix, MixerRecipe, MixtureRecipe,
+};
 use crate::layers::{
     Attention, Block, Experts, Mlp, Norm, Settings, Transformer, linear, stack_experts, top_k,
 };
@@ -83,7 +86,7 @@ fn build(config: &Config) -> Result<Built> {
 }
 
 #[derive(Clone, Debug, Tree)]
-struct MoeBlock {
+pub(super) struct MoeBlock {
     input_layernorm: Norm,
     self_attn: Attention,
     post_attention_layernorm: Norm,
@@ -117,6 +120,18 @@ impl Mixture {
         self.switch_mlp.forward(x, &chosen, &weights)
     }
 
+    pub fn recipe(&self) -> Option<MixtureRecipe<'_>> {
+        let Self { gate, switch_mlp, top_k, normalizes } = self;
+        let (router, experts) = (Matrix::of(gate)?, switch_mlp.recipe()?);
+        Some(MixtureRecipe {
+            router,
+            experts,
+            top_k: *top_k,
+            normalizes: *normalizes,
+            shared: None,
+        })
+    }
+
     pub fn stack(tensors: &mut Weights) -> Result<()> {
         let names = ["gate_proj", "up_proj", "down_proj"].map(|name| (name, name));
         stack_experts(tensors, ["mlp.experts", "mlp.switch_mlp"], &names)
@@ -143,5 +158,20 @@ impl Block for MoeBlock {
 
     fn is_tunable(path: &str) -> bool {
         !path.ends_with(".mlp.gate")
+    }
+}
+
+impl Fusable for MoeBlock {
+    fn recipe(&self) -> Option<BlockRecipe<'_>> {
+        let Self { input_layernorm, self_attn, post_attention_layernorm, mlp } = self;
+        Some(BlockRecipe {
+            input_norms: [input_layernorm, post_attention_layernorm],
+            mixer: MixerRecipe::Attention(self_attn.recipe()?),
+            feed_forward: match mlp {
+                FeedForward::Dense(mlp) => FeedForwardRecipe::Dense(mlp.recipe()?),
+                FeedForward::Sparse(mixture) => FeedForwardRecipe::Sparse(mixture.recipe()?),
+            },
+            output_norms: None,
+        })
     }
 }

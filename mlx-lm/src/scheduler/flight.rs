@@ -68,7 +68,7 @@ impl Scheduler<'_> {
         if plans.is_empty() {
             return Ok(None);
         }
-        if self.pads && outputs.len() < order.len() {
+        if self.pads && !self.batches[batch].is_in_place && outputs.len() < order.len() {
             let last = order.len() - 1;
             order.resize(padded(order.len()), order[last]);
             lengths.resize(order.len(), lengths[last]);
@@ -77,19 +77,19 @@ impl Scheduler<'_> {
             (!known.is_empty()).then(|| Array::from_slice(&known, known.len())).transpose()?;
         let tokens = pick(&ops::concatenate(chosen.into_iter().chain(&known), 0)?, &order)?;
         let batch = &mut self.batches[batch];
-        let (is_wide, fused) = (batch.is_wide, self.fused.as_ref().filter(|_| batch.is_in_place));
-        let cache = batch.start_pass(&counts, tokens.size())?;
-        let hidden = match fused {
+        let (is_wide, is_in_place) = (batch.is_wide, batch.is_in_place);
+        let logits = match self.fused.cuda().filter(|_| is_in_place) {
             // SAFETY: A pool hands out only copies. The logits are started below, and if anything
             // fails the batch is abandoned.
-            Some(fused) => unsafe { fused.hidden(&tokens, cache) }?,
+            Some(plan) => unsafe { plan.pass(&tokens, &outputs, batch.in_place(&counts)?) }?.0,
             None => {
+                let cache = batch.start_pass(&counts, tokens.size())?;
                 let tokens = tokens.expand_dims(1)?;
                 let pass = Pass::in_batch(&tokens, &self.model.memory, cache, lengths)?;
-                self.model.run_blocks(pass, is_wide)?.squeeze(1)?
+                let hidden = self.model.run_blocks(pass, is_wide)?.squeeze(1)?;
+                self.model.head(&pick(&hidden, &outputs)?)?
             }
         };
-        let logits = self.model.head(&pick(&hidden, &outputs)?)?;
         async_eval(&logits)?;
         for (plan, count) in plans.iter().zip(counts.into_iter().filter(|&count| count > 0)) {
             batch.advance(plan.id.0, count - plan.drafts.len() as i32)?;

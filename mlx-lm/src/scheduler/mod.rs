@@ -40,7 +40,7 @@ pub use self::update::{SchedulerStats, Token, Update};
 use crate::cache::{BatchCache, Cache, Memory};
 use crate::device::is_on_cuda;
 use crate::error::ensure;
-use crate::fused::FusedBatch;
+use crate::fused::FusedStep;
 use crate::memory::{STEPS_BETWEEN_RELEASES, Wired, release_freed_buffers};
 use crate::model::Model;
 use crate::tokenizer::Tokenizer;
@@ -74,7 +74,7 @@ pub struct Scheduler<'a> {
     looks_ahead: bool,
     /// Whether passes with prompts are padded to one of a few sizes.
     pads: bool,
-    fused: Option<FusedBatch<'a>>,
+    fused: FusedStep<'a>,
     context_length: usize,
     /// The tokens that end a reply.
     ends: Vec<u32>,
@@ -120,10 +120,10 @@ impl<'a> Scheduler<'a> {
         let context_length = budget.longest_text(most.min(i32::MAX as usize / 2))?;
         let min_capacity = budget.min_capacity(options.max_rows, is_on_cpu);
         let slack = options.max_drafts() as i32;
-        let fused = FusedBatch::new(model)?;
+        let mut fused = FusedStep::new(model);
         let batch = |is_wide| BatchCache::new(min_capacity, context_length as i32, slack, is_wide);
         let mut batches = [false, true].map(batch);
-        batches[0].is_in_place = fused.is_some();
+        batches[0].is_in_place = fused.cuda().is_some();
         Ok(Self {
             model,
             tokenizer,

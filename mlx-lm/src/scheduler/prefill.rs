@@ -10,7 +10,6 @@ use mlx_rs::prelude::*;
 use super::sampler::sample;
 use super::{RequestId, Scheduler};
 use crate::cache::{Cache, Memory};
-use crate::decoder::Purpose;
 use crate::generate::SNAPSHOT_MARGIN;
 
 /// This many prompts take turns, so that a long one does not hold up the short ones behind it.
@@ -168,16 +167,14 @@ impl Scheduler<'_> {
         cache.tokens.extend(tokens);
         let tokens = Array::from_slice(tokens, [1, count])?;
         if cache.tokens.len() < sequence.text.len() {
-            // Only the cache is needed, so the last block's output is never computed.
-            model.hidden(&tokens, Some(cache), Purpose::Generation)?;
-            eval(&cache.arrays())?;
+            self.fused.read(&tokens, cache)?;
             if reader.checkpoints.remove(&cache.len()) {
                 self.prefixes.insert(model, cache.clone());
             }
             self.readers.push_back(reader);
             return Ok(());
         }
-        let logits = model.next_logits(&tokens, cache)?;
+        let (logits, _) = self.fused.next_logits(&tokens, cache)?;
         let allowed = sequence.masks(&mut Vec::new(), model.config.vocab_size(), &self.ends)?.pop();
         let Some(token) = sample(&logits, &[sequence.draw(&[], allowed)])?.remove(0) else {
             // The activations may have overflowed `f16`, and would then fit `f32`.
@@ -189,7 +186,7 @@ impl Scheduler<'_> {
             self.waiting.insert(id);
             return Ok(());
         };
-        eval(&cache.arrays())?;
+        cache.eval()?;
         if self.push(id, token)? {
             self.join(id, cache);
         } else {

@@ -9,7 +9,7 @@ use super::sampler::{Draw, sample};
 use super::sequence::Sequence;
 use super::{RequestId, Scheduler};
 use crate::cache::Cache;
-use crate::decoder::Purpose;
+use crate::fused::FusedStep;
 use crate::model::Model;
 
 /// A larger batch already uses the arithmetic that checking guesses would.
@@ -73,15 +73,15 @@ fn ask(
     cache.final_len = text.len() as i32;
     // After a step it is at most two tokens behind.
     let mut unread = text[cache.len()..].iter().copied().take(chunk.max(2)).collect::<Vec<_>>();
+    let mut fused = FusedStep::new(draft);
     while drafts.len() < count {
         cache.tokens.extend(&unread);
         let tokens = Array::from_slice(&unread, [1, unread.len()])?;
         if cache.tokens.len() < text.len() {
-            draft.hidden(&tokens, Some(cache), Purpose::Generation)?;
-            return eval(&cache.arrays()).map(|()| drafts);
+            return fused.read(&tokens, cache).map(|()| drafts);
         }
         let draw = Draw { logprobs: None, ..sequence.draw(&drafts, None) };
-        let token = sample(&draft.next_logits(&tokens, cache)?, &[draw])?.remove(0);
+        let token = sample(&fused.next_logits(&tokens, cache)?.0, &[draw])?.remove(0);
         unread = vec![token.ok_or_else(|| draft.not_finite())?.id];
         drafts.extend(&unread);
     }

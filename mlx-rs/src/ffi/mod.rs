@@ -11,6 +11,7 @@ pub(crate) mod blank;
 pub(crate) mod closure;
 pub(crate) mod context;
 pub(crate) mod cpu;
+pub(crate) mod cuda;
 pub(crate) mod device;
 mod disposal;
 pub(crate) mod distributed;

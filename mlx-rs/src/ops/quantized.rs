@@ -6,6 +6,7 @@ use super::promote::promote;
 use super::quantization::{Quantization, QuantizationMode, check_float};
 use super::support::with_rank;
 use crate::array::Array;
+use crate::cuda;
 use crate::dtype::Dtype;
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::ffi::ops as ffi;
@@ -171,6 +172,7 @@ pub fn quantized_matmul<'a>(
     if x.size() == 0 || packed.size() == 0 {
         return ffi::matmul(x, &placeholder(&shape, x, biases, transpose)?);
     }
+    cuda::replace_products()?;
     let (group_size, bits, mode) = quantization.arguments();
     let product =
         |x| ffi::quantized_matmul(x, packed, scales, biases, transpose, group_size, bits, mode);
@@ -208,6 +210,7 @@ pub fn gather_qmm<'a>(
     let rhs = matrix_indices(NAME, rhs_indices, packed)?;
     let (lhs, rhs, sorted) = (lhs.as_ref(), rhs.as_ref(), sorted_indices);
     let (size, bits, mode) = quantization.arguments();
+    cuda::replace_products()?;
     ffi::gather_qmm(x, packed, scales, biases, lhs, rhs, transpose, size, bits, mode, sorted)
 }
 

@@ -1,97 +1,111 @@
-use anyhow::{Context, Result};
-use mlx_rs::cpu;
+//! Whole fused passes against the plain decoder, which runs on the CPU in `f32`.
+
+use anyhow::{Result, ensure};
 use mlx_rs::nn::lora;
 use mlx_rs::prelude::*;
+use mlx_rs::{cpu, tree};
 use serde_json::{Value, json};
 
-use super::{Samples, check, has_kernels};
-use crate::fused::{FusedStep, steps};
-use crate::{Config, GenerateOptions, Model};
-
-const VOCABULARY: u32 = 301;
-
-pub(super) fn model(mut settings: Value) -> Result<Model> {
-    let sizes = json!({
-        "vocab_size": VOCABULARY, "hidden_size": 128, "intermediate_size": 192, "head_dim": 64,
-        "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2,
-        "max_position_embeddings": 1024,
-    });
-    for (key, value) in sizes.as_object().into_iter().flatten() {
-        settings[key] = value.clone();
-    }
-    let mut samples = Samples::new(Dtype::Float32);
-    let weight =
-        |_: &str, shape: &[i32]| samples.normal(shape, if shape.len() == 2 { 0.08 } else { 1.0 });
-    Ok(Model::from_fn(&Config::from_json(&settings.to_string())?, weight)?)
-}
-
-fn token(position: u32) -> mlx_rs::Result<Array> {
-    Array::from_slice(&[position * 37 % VOCABULARY], [1, 1])
-}
-
-/// It runs until the recent positions have been stored several times and the buffers replaced.
-fn matches_the_plain_decoder(settings: Value) -> Result<()> {
-    if has_cpu_kernels() {
-        Device::cpu().scope(|| follows(&model(settings.clone())?))?;
-    }
-    if has_kernels() { follows(&model(settings)?) } else { Ok(()) }
-}
+use super::models::{VOCABULARY, for_each_model, model, model_in};
+use super::{check, has_kernels};
+use crate::fused::{CudaPlan, FusedStep};
+use crate::{Cache, GenerateOptions, Model};
 
 fn has_cpu_kernels() -> bool {
     cpu::kernels() != cpu::Kernels::Stock
 }
 
-fn follows(model: &Model) -> Result<()> {
-    let (mut step, mut cache) = (FusedStep::new(model), model.new_cache());
-    // For several tokens at once, MLX would spend a minute compiling a quantized product.
-    for position in 0..120 {
-        model.next_logits(&token(position)?, &mut cache)?.eval()?;
-    }
-    let mut plain_cache = cache.clone();
-    for position in 120..330 {
-        // A step that is taken on a clone, with another token, must leave no trace.
-        let mut branch = cache.clone();
-        let actual =
-            step.next_logits(&token(position)?, &mut cache)?.context("the model is refused")?;
+/// Each row's next `count` tokens. Another `seed` gives others.
+fn tokens(cache: &Cache, rows: usize, count: usize, seed: u32) -> mlx_rs::Result<Array> {
+    let token = |at: usize| ((cache.len() + at % count) * 37 + at / count * 101) as u32;
+    let tokens = Vec::from_iter((0..rows * count).map(|at| (token(at) + seed) % VOCABULARY));
+    Array::from_slice(&tokens, [rows, count])
+}
+
+/// Takes passes of `counts` tokens in rows with this much padding.
+fn follows(model: &Model, padding: &[i32], counts: &[usize], roundings: f32) -> Result<()> {
+    let start = |model: &Model| {
+        let mut cache = model.new_cache();
+        cache.padding = if padding == [0] { Vec::new() } else { padding.to_vec() };
+        cache
+    };
+    let (rows, mut expected) = (padding.len(), Vec::new());
+    Device::cpu().scope(|| {
+        let widen = |leaf: &Array| {
+            leaf.astype(if leaf.dtype().is_float() { Dtype::Float32 } else { leaf.dtype() })
+        };
+        let wide = tree::map(model, widen)?;
+        let mut cache = start(&wide);
+        for &count in counts.iter().chain(&[1]) {
+            expected.push(wide.next_logits(&tokens(&cache, rows, count, 0)?, &mut cache)?);
+            eval(&expected.last().cloned())?;
+        }
+        Ok::<_, Error>(())
+    })?;
+
+    let (mut step, mut cache) = (FusedStep::new(model), start(model));
+    for (index, (&count, expected)) in counts.iter().zip(&expected).enumerate() {
+        // A step that is taken on a clone, with other tokens, must leave no trace.
+        let branch = (index % 7 == 3).then(|| cache.clone());
+        let (actual, is_fused) = step.next_logits(&tokens(&cache, rows, count, 0)?, &mut cache)?;
+        ensure!(is_fused || (count > 1 && !mlx_rs::cuda::is_enabled()), "the model is refused");
         actual.eval()?;
-        eval(&step.next_logits(&token(position + 1)?, &mut branch)?)?;
-        let expected = model.next_logits(&token(position)?, &mut plain_cache)?;
-        check(&format!("the logits at {position}"), &actual, &expected, 20.0)?;
+        if let Some(mut branch) = branch {
+            step.next_logits(&tokens(&branch, rows, 1, 1)?, &mut branch)?.0.eval()?;
+        }
+        check(
+            &format!("the logits of {rows} rows at {}", cache.len()),
+            &actual,
+            expected,
+            roundings,
+        )?;
     }
-    // The plain decoder takes over from the fused one, as it does for a chat's next message.
-    let token = token(330)?;
-    let actual = model.next_logits(&token, &mut cache)?;
-    check("the logits afterwards", &actual, &model.next_logits(&token, &mut plain_cache)?, 20.0)
+    // The plain decoder takes over from the fused one.
+    let actual = model.next_logits(&tokens(&cache, rows, 1, 0)?, &mut cache)?;
+    check("the logits afterwards", &actual, &expected[counts.len()], roundings)
 }
 
-#[test]
-fn llama_with_scaled_rope_and_a_tied_head() -> Result<()> {
-    let scaling = json!({
-        "rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
-        "original_max_position_embeddings": 64,
-    });
-    matches_the_plain_decoder(
-        json!({"model_type": "llama", "rope_scaling": scaling, "tie_word_embeddings": true}),
-    )
+/// One row goes on until its buffers have been replaced, and it is split among blocks.
+fn matches_on_cuda(settings: Value) -> Result<()> {
+    if !has_kernels() {
+        return Ok(());
+    }
+    // In 16 bits, a router's rounding would choose other experts.
+    let is_sparse = settings.get("num_experts").is_some();
+    for (dtype, roundings) in
+        [(Dtype::Float32, 20.0), (Dtype::Bfloat16, 24.0), (Dtype::Float16, 24.0)]
+    {
+        if dtype == Dtype::Float32 || !is_sparse {
+            let model = model_in(dtype, settings.clone())?;
+            let counts = [&[1, 1, 70, 5, 20, 154][..], &[1; 12], &[300, 1, 1, 1, 3]].concat();
+            follows(&model, &[0], &counts, roundings).map_err(|error| error.context(dtype))?;
+            follows(&model, &[0, 21, 1], &[30, 1, 1, 1, 2], roundings)
+                .map_err(|error| error.context(dtype))?;
+        }
+    }
+    Ok(())
 }
 
-#[test]
-fn mistral_with_a_short_window() -> Result<()> {
-    matches_the_plain_decoder(json!({"model_type": "mistral", "sliding_window": 40}))
+mod on_cuda {
+    use super::*;
+
+    for_each_model!(matches_on_cuda);
 }
 
-#[test]
-fn qwen2_with_biases() -> Result<()> {
-    matches_the_plain_decoder(json!({"model_type": "qwen2"}))
+/// It runs until the recent positions have been stored several times and the buffers replaced.
+fn matches_on_the_cpu(settings: Value) -> Result<()> {
+    if !has_cpu_kernels() {
+        super::support::skip("it needs our CPU kernels");
+        return Ok(());
+    }
+    Device::cpu()
+        .scope(|| follows(&model(settings)?, &[0], &[&[120][..], &[1; 210]].concat(), 20.0))
 }
 
-#[test]
-fn qwen3_with_mixed_quantization() -> Result<()> {
-    let quantization = json!({
-        "group_size": 64, "bits": 4, "model.layers.1.mlp.down_proj": {"group_size": 32, "bits": 8},
-        "lm_head": false,
-    });
-    matches_the_plain_decoder(json!({"model_type": "qwen3", "quantization": quantization}))
+mod on_the_cpu {
+    use super::*;
+
+    for_each_model!(matches_on_the_cpu: llama mistral qwen2 qwen3);
 }
 
 #[test]
@@ -114,11 +128,26 @@ fn generation_counts_its_fused_steps() -> Result<()> {
 }
 
 #[test]
-fn gemma_and_adapters_have_no_recipes() -> Result<()> {
-    assert!(steps(&model(json!({"model_type": "gemma3_text"}))?).is_none());
-    let mut llama = model(json!({"model_type": "llama"}))?;
-    assert_eq!(steps(&llama).map(|steps| steps.products.len()), Some(9));
-    lora::attach(&mut llama, |path| path.ends_with("layers.1.self_attn.v_proj"), ())?;
-    assert!(steps(&llama).is_none());
+fn an_adapter_or_a_weight_of_another_type_or_shape_needs_the_plain_decoder() -> Result<()> {
+    let llama = model(json!({"model_type": "llama"}))?;
+    assert!(CudaPlan::for_any_device(&llama).is_some());
+    let mut adapted = llama.clone();
+    lora::attach(&mut adapted, |path| path.ends_with("layers.1.self_attn.v_proj"), ())?;
+    assert!(CudaPlan::for_any_device(&adapted).is_none());
+
+    let changes: [fn(&Array) -> mlx_rs::Result<Array>; 2] =
+        [|leaf| leaf.astype(Dtype::Bfloat16), |leaf| leaf.get(8..)];
+    for (path, _) in tree::flatten(&llama) {
+        for change in changes {
+            let mut changed = llama.clone();
+            tree::for_each_mut(&mut changed, |mut leaf| {
+                if leaf.path() == path {
+                    leaf.set(change(leaf.array())?);
+                }
+                Ok(())
+            })?;
+            assert!(CudaPlan::for_any_device(&changed).is_none(), "{path}");
+        }
+    }
     Ok(())
 }

@@ -4,11 +4,10 @@
 mod support;
 
 mod attention;
-mod batch;
 mod decoding;
 mod interpreter;
-mod pointwise;
-mod pool;
+mod joined;
+mod models;
 mod products;
 
 use anyhow::{Result, ensure};
@@ -17,7 +16,7 @@ use mlx_rs::random::NormalOptions;
 
 /// Whether the kernels can run. If not, it says so.
 fn has_kernels() -> bool {
-    let enabled = super::is_enabled();
+    let enabled = mlx_rs::cuda::is_enabled();
     if !enabled {
         support::skip_without_gpu("it needs a CUDA GPU");
     }

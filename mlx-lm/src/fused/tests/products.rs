@@ -1,151 +1,147 @@
+//! The matrix products alone, at sizes that leave part of every tile empty.
+
 use anyhow::{Context, Result};
-use mlx_rs::nn::{self, QuantizedWeight, RmsNorm, Weight};
-use mlx_rs::ops::{Quantization, QuantizationMode};
+use mlx_rs::cuda::{Gate, Input, Matrix, Program};
+use mlx_rs::nn::{Linear, SwitchLinear, Weight};
+use mlx_rs::ops::Quantization;
 use mlx_rs::prelude::*;
 
 use super::{Samples, check, has_kernels, wide};
-use crate::cuda::Float;
-use crate::fused::layout::Layout;
-use crate::fused::products::{Matrix, Product, Recipe};
 
-/// The same values, one element into a buffer.
-fn misaligned(array: &Array) -> mlx_rs::Result<Array> {
-    let flat = array.reshape([-1])?;
-    ops::concatenate([&flat.get(..1)?, &flat], 0)?.get(1..)?.reshape(array.shape())
+/// A weight, and its values in `f32`.
+fn weight(
+    samples: &mut Samples,
+    shape: &[i32],
+    format: Option<[i32; 2]>,
+) -> Result<(Weight, Array)> {
+    let dense = Weight::from(samples.normal(shape, 0.05)?);
+    let Some([group_size, bits]) = format else {
+        return Ok((dense.clone(), wide(&dense.to_dense()?)?));
+    };
+    let weight = dense.to_quantized(Quantization::affine(group_size, bits)?)?;
+    let it = weight.quantized().context("it is quantized")?;
+    let (scales, biases) = (wide(it.scales())?, it.biases().map(wide).transpose()?);
+    let values = ops::dequantize(it.packed(), &scales, biases.as_ref(), it.quantization())?;
+    Ok((weight, values))
 }
 
-fn misaligned_weight(weight: &Weight) -> mlx_rs::Result<Weight> {
-    let Some(parts) = weight.quantized() else {
-        return Ok(misaligned(&weight.to_dense()?)?.into());
-    };
-    let (packed, scales) = (misaligned(parts.packed())?, misaligned(parts.scales())?);
-    Ok(QuantizedWeight::new(packed, scales, parts.biases().cloned(), parts.quantization())?.into())
-}
-
-fn reference(recipe: &Recipe, x: &Array, residual: &Array) -> mlx_rs::Result<Array> {
-    let (norm, matrices) = recipe.parts();
-    let x = match norm {
-        Some(norm) => mlx_rs::fast::rms_norm(&wide(x)?, &wide(norm.weight())?, norm.eps())?,
-        None => wide(x)?,
-    };
-    let product = |matrix: &Matrix| {
-        let mut weight = matrix.weight.clone();
-        nn::cast(&mut weight, Dtype::Float32)?;
-        let product = x.matmul(&weight.to_dense()?.t()?)?;
-        matrix.bias.map_or(Ok(product.clone()), |bias| &product + wide(bias))
-    };
-    let products = matrices.iter().map(product).collect::<mlx_rs::Result<Vec<_>>>()?;
-    match recipe {
-        Recipe::Normed(..) => ops::concatenate(&products, -1),
-        Recipe::Swiglu(..) => &products[0] * products[0].sigmoid() * &products[1],
-        Recipe::Residual(_) => &products[0] + wide(residual),
+fn matrix<'a>(weight: &'a Weight, bias: &'a Array) -> Option<Matrix<'a>> {
+    let (dtype, columns) = (bias.dtype(), weight.shape()[1]);
+    match weight.quantized() {
+        Some(it) => {
+            Matrix::new(dtype, columns, it.packed(), Some([it.scales(), it.biases()?]), Some(bias))
+        }
+        None => Matrix::new(dtype, columns, weight.dense()?, None, Some(bias)),
     }
 }
 
-/// Row counts that end in part of a tile; rows shorter than a warp and longer than a block.
-fn matches_plain_operations(dtype: Dtype, packing: Option<(i32, i32)>) -> Result<()> {
+fn matches_plain_operations(dtype: Dtype, format: Option<[i32; 2]>) -> Result<()> {
     if !has_kernels() {
         return Ok(());
     }
-    let mut samples = Samples::new(dtype);
-    let mut layer = |rows: i32, columns: i32| -> mlx_rs::Result<(Weight, Array)> {
-        let mut weight =
-            Weight::from(samples.normal(&[rows, columns], f64::from(columns).powf(-0.5))?);
-        if let Some((group_size, bits)) = packing {
-            weight = weight.to_quantized(Quantization::affine(group_size, bits)?)?;
+    let (mut samples, unit) = (Samples::new(dtype), format.map_or(8, |[group_size, _]| group_size));
+    for (rows, columns) in [(8, unit), (104, 67 * unit), (4424, 5 * unit)] {
+        let (gate, gate_values) = weight(&mut samples, &[rows, columns], format)?;
+        let (up, up_values) = weight(&mut samples, &[rows, columns], format)?;
+        let biases = [samples.normal(&[rows], 1.0)?, samples.normal(&[rows], 1.0)?];
+        let both = [matrix(&gate, &biases[0]), matrix(&up, &biases[1])]
+            .map(|it| it.expect("it is served"));
+        for tokens in [1, 7, 13, 45, 131] {
+            let x = samples.normal(&[tokens, columns], 1.0)?;
+            // The gated product is read through a third, with the identity.
+            let (identity, zeros) =
+                (Weight::from(ops::eye(rows, dtype)?), ops::zeros([rows], dtype)?);
+            let mut program = Program::new(dtype)?;
+            let [plain, gated] = [(); 2].map(|()| program.output(&[tokens, rows], dtype));
+            let input = Input::new(program.input(&x)?, tokens);
+            program.product(&both[0], input, plain, rows)?;
+            let hidden = Input::new(program.gated_product(&both, Gate::Silu, input)?, tokens);
+            program.product(
+                &matrix(&identity, &zeros).context("it is served")?,
+                hidden,
+                gated,
+                rows,
+            )?;
+            // SAFETY: The buffers have the sizes of the products.
+            let actual = unsafe { program.finish() }?;
+            eval((&actual, &gate_values, &up_values))?;
+            Device::cpu().scope(|| {
+                let product = |values: &Array, bias| wide(&x)?.matmul(&values.t()?)? + wide(bias);
+                let (gates, ups) =
+                    (product(&gate_values, &biases[0])?, product(&up_values, &biases[1])?);
+                let what = format!("{tokens} × {columns} × {rows}");
+                check(&what, &actual[0], &gates, 2.0)?;
+                check(&format!("gated {what}"), &actual[1], &nn::swiglu(&gates, &ups)?, 4.0)
+            })?;
         }
-        Ok((weight, samples.normal(&[rows], 1.0)?))
-    };
-    let (short, long) = (384, 4480);
-    let layers = [layer(37, short)?, layer(8, short)?, layer(21, short)?, layer(37, short)?];
-    let (tall, shifted) = (layer(37, long)?, misaligned_weight(&layers[0].0)?);
-    let biased = |i: usize| Matrix { weight: &layers[i].0, bias: Some(&layers[i].1) };
-    let bare = |weight| Matrix { weight, bias: None };
-    // An epsilon this large changes the result.
-    let short_norm = RmsNorm::from_weight(samples.normal(&[short], 1.0)?, 0.5)?;
-    let long_norm = RmsNorm::from_weight(samples.normal(&[long], 1.0)?, 1e-5)?;
-    let cases = [
-        (short, Recipe::Normed(&short_norm, vec![biased(0), bare(&layers[1].0), biased(2)])),
-        (short, Recipe::Swiglu(&short_norm, [biased(0), biased(3)])),
-        (short, Recipe::Swiglu(&short_norm, [bare(&layers[3].0), bare(&shifted)])),
-        (short, Recipe::Residual(biased(3))),
-        (long, Recipe::Normed(&long_norm, vec![bare(&tall.0)])),
-        (long, Recipe::Residual(bare(&tall.0))),
-    ];
-    let (widths, recipes): (Vec<_>, Vec<_>) = cases.into_iter().unzip();
-    let float = Float::of(dtype).context("the dtype is refused")?;
-    let products = Product::compile(float, &recipes)?.context("the recipes are refused")?;
-
-    for (case, (product, recipe)) in products.iter().zip(&recipes).enumerate() {
-        for deviation in [1e-2, 1.0, 300.0] {
-            let x = samples.normal(&[1, widths[case]], deviation)?;
-            let residual = samples.normal(&[1, 37], deviation)?;
-            let side = matches!(recipe, Recipe::Residual(_)).then_some(&residual);
-            let results = [product.apply(&x, side)?, product.apply(&misaligned(&x)?, side)?];
-            eval(&results)?;
-            let expected = Device::cpu().scope(|| reference(recipe, &x, &residual))?;
-            for actual in &results {
-                check(&format!("case {case} at scale {deviation}"), actual, &expected, 1.1)?;
-            }
-        }
-        let too_short = product.apply(&samples.normal(&[1, 128], 1.0)?, None);
-        assert!(too_short.unwrap_err().to_string().contains("a fused product takes"));
     }
     Ok(())
 }
 
-macro_rules! formats {
-    ($($name:ident: $dtype:ident, $packing:expr;)+) => {$(
+/// These go through MLX's own nodes, which the kernels take over.
+fn serves_the_layers(dtype: Dtype, format: [i32; 2]) -> Result<()> {
+    if !has_kernels() {
+        return Ok(());
+    }
+    let (mut samples, [experts, rows, columns]) = (Samples::new(dtype), [11, 37, 3 * format[0]]);
+    let (one, one_values) = weight(&mut samples, &[rows, columns], Some(format))?;
+    let (stack, stack_values) = weight(&mut samples, &[experts, rows, columns], Some(format))?;
+    let (linear, switch) = (Linear::from_parts(one, None)?, SwitchLinear::from_parts(stack, None)?);
+    for tokens in [1, 10, 21, 150] {
+        // It starts part of the way through a chunk.
+        let x = samples
+            .normal(&[tokens * columns + 1], 1.0)?
+            .get(1..)?
+            .reshape([tokens, 1, columns])?;
+        let chosen = Vec::from_iter((0..3 * tokens).map(|at| at * at / 7 % experts));
+        let chosen = Array::from_slice(&chosen, [tokens, 3])?;
+        let slope = grad(|x| linear.forward(x)?.sum(..), &x)?;
+        let routed = matches!(format[1], 4 | 8).then(|| switch.forward(&x, &chosen)).transpose()?;
+        let plain = linear.forward(&x)?;
+        eval(((&plain, &routed, &slope), &one_values, &stack_values))?;
+        Device::cpu().scope(|| {
+            check(&format!("{tokens} tokens"), &plain, &wide(&x)?.matmul(&one_values.t()?)?, 3.0)?;
+            check("the gradient", &slope, &one_values.sum(0)?.broadcast_to(x.shape())?, 3.0)?;
+            let each =
+                stack_values.take(&chosen, 0)?.matmul(&wide(&x)?.expand_dims(-1)?)?.squeeze(-1)?;
+            routed
+                .iter()
+                .try_for_each(|routed| check(&format!("{tokens} routed"), routed, &each, 3.0))
+        })?;
+    }
+    Ok(())
+}
+
+macro_rules! cases {
+    ($($name:ident: $test:ident($dtype:ident, $format:expr);)+) => {$(
         #[test]
         fn $name() -> Result<()> {
-            matches_plain_operations(Dtype::$dtype, $packing)
+            $test(Dtype::$dtype, $format)
         }
     )+};
 }
 
-formats! {
-    bf16_dense: Bfloat16, None;
-    f16_dense: Float16, None;
-    f32_dense: Float32, None;
-    bf16_4_bits: Bfloat16, Some((64, 4));
-    f16_4_bits: Float16, Some((32, 4));
-    f32_4_bits: Float32, Some((128, 4));
-    bf16_8_bits: Bfloat16, Some((128, 8));
-    f16_8_bits: Float16, Some((64, 8));
-    f32_8_bits: Float32, Some((32, 8));
+cases! {
+    bf16: matches_plain_operations(Bfloat16, None);
+    f16: matches_plain_operations(Float16, None);
+    f32: matches_plain_operations(Float32, None);
+    bf16_at_4_bits: matches_plain_operations(Bfloat16, Some([64, 4]));
+    f16_at_4_bits: matches_plain_operations(Float16, Some([32, 4]));
+    f32_at_4_bits: matches_plain_operations(Float32, Some([128, 4]));
+    bf16_at_8_bits: matches_plain_operations(Bfloat16, Some([32, 8]));
+    f16_at_8_bits: matches_plain_operations(Float16, Some([128, 8]));
+    layers_at_4_bits: serves_the_layers(Bfloat16, [64, 4]);
+    layers_at_8_bits: serves_the_layers(Float32, [32, 8]);
+    layers_at_6_bits: serves_the_layers(Float16, [64, 6]);
 }
 
 #[test]
-fn only_what_the_kernel_can_read_has_a_layout() -> Result<()> {
-    let float = Float::of(Dtype::Bfloat16).context("the dtype is refused")?;
-    let ones = |shape: &[i32]| ops::ones(shape, float.dtype);
-    let dense = |rows, columns| ones(&[rows, columns]).map(Weight::from);
-    let (good, norm) = (dense(16, 64)?, RmsNorm::from_weight(ones(&[64])?, 1e-5)?);
-    let bare = |weight| Matrix { weight, bias: None };
-    let accepts = |recipe| Layout::of(&recipe, float).is_some();
-
-    let packed = good.to_quantized(Quantization::affine(64, 4)?)?;
-    assert!(accepts(Recipe::Residual(bare(&packed))));
-    assert!(accepts(Recipe::Swiglu(&norm, [bare(&good); 2])));
-    assert!(accepts(Recipe::Normed(&norm, vec![bare(&good); 3])));
-
-    let unreadable = [
-        dense(3, 64)?,
-        dense(16, 60)?,
-        dense(16, 0)?,
-        wide(&good.to_dense()?)?.into(),
-        good.to_quantized(Quantization::affine(64, 6)?)?,
-        good.to_quantized(QuantizationMode::Mxfp4)?,
-    ];
-    for weight in &unreadable {
-        assert!(!accepts(Recipe::Residual(bare(weight))), "{:?}", weight.shape());
+fn a_weight_that_is_expanded_in_pieces() -> Result<()> {
+    if !has_kernels() {
+        return Ok(());
     }
-    let (taller, wider, short_bias) = (dense(24, 64)?, dense(16, 128)?, ones(&[15])?);
-    assert!(!accepts(Recipe::Residual(Matrix { weight: &good, bias: Some(&short_bias) })));
-    assert!(!accepts(Recipe::Swiglu(&norm, [bare(&good), bare(&taller)])));
-    assert!(!accepts(Recipe::Normed(&norm, vec![bare(&good), bare(&wider)])));
-    assert!(!accepts(Recipe::Normed(&norm, vec![bare(&good), bare(&packed)])));
-    assert!(!accepts(Recipe::Normed(&norm, vec![bare(&wider)])));
-    assert!(!accepts(Recipe::Normed(&norm, vec![bare(&good); 4])));
-    Ok(())
+    let mut samples = Samples::new(Dtype::Bfloat16);
+    let (weight, values) = weight(&mut samples, &[33_003, 2048], Some([64, 4]))?;
+    let x = samples.normal(&[70, 2048], 1.0)?;
+    check("the product", &weight.project(&x)?, &wide(&x)?.matmul(&values.t()?)?, 2.0)
 }
