@@ -73,6 +73,9 @@ enum Shape {
     /// As Qwen3.5 0.8B, with DeltaNet in three blocks of four
     #[value(name = "0.8b-hybrid")]
     Hybrid,
+    /// As Qwen3 30B-A3B, with 128 experts, of which a token uses 8
+    #[value(name = "30b-a3b")]
+    LargeExperts,
 }
 
 struct Run {
@@ -130,7 +133,8 @@ impl Args {
         if let Some(shape) = self.shape {
             let config = shape.config(quantization)?;
             self.check_context(&config)?;
-            return Ok(Model::from_fn(&config, |_name, shape| random_weight(shape))?);
+            let weight = |name: &str, size: &[i32]| random_weight(size, shape.deviation(name));
+            return Ok(Model::from_fn(&config, weight)?);
         }
         let source = model::open(self.model.as_deref().expect("clap requires a model or a shape"))?;
         self.check_context(&Config::load(&source)?)?;
@@ -166,6 +170,7 @@ impl Shape {
             Self::Large => (4096, 32, 14336, 32, 8, 128256, false),
             Self::Experts => (1024, 24, 4096, 16, 8, 49152, true),
             Self::Hybrid => (1024, 24, 3584, 8, 2, 248320, true),
+            Self::LargeExperts => (2048, 48, 6144, 32, 4, 151936, false),
         };
         let family = match self {
             Self::Experts => json!({
@@ -174,6 +179,14 @@ impl Shape {
                 "num_experts": 32,
                 "num_experts_per_tok": 8,
                 "moe_intermediate_size": 512,
+                "norm_topk_prob": true,
+            }),
+            Self::LargeExperts => json!({
+                "model_type": "qwen3_moe",
+                "head_dim": 128,
+                "num_experts": 128,
+                "num_experts_per_tok": 8,
+                "moe_intermediate_size": 768,
                 "norm_topk_prob": true,
             }),
             Self::Hybrid => json!({"model_type": "qwen3_5_text", "linear_num_value_heads": 16}),
@@ -196,12 +209,21 @@ impl Shape {
         }
         Config::from_json(&config.to_string())
     }
+
+    /// The standard deviation of the matrix called `name`.
+    fn deviation(self, name: &str) -> f64 {
+        match self {
+            // Random attention blurs small embeddings, and all tokens then choose the same experts.
+            Self::LargeExperts if name.contains("embed_tokens") => 8.0,
+            _ => 0.02,
+        }
+    }
 }
 
-fn random_weight(shape: &[i32]) -> mlx_rs::Result<Array> {
-    let [leading @ .., _, columns] = shape else { return ops::ones(shape, Dtype::Bfloat16) };
-    let (rows, columns) = (shape[..=leading.len()].iter().product(), *columns);
-    let draw = |rows| (random::normal([rows, columns], ())? * 0.02)?.astype(Dtype::Bfloat16);
+fn random_weight(shape: &[i32], deviation: f64) -> mlx_rs::Result<Array> {
+    let &[_, .., columns] = shape else { return ops::ones(shape, Dtype::Bfloat16) };
+    let rows = shape.iter().product::<i32>() / columns;
+    let draw = |rows| (random::normal([rows, columns], ())? * deviation)?.astype(Dtype::Bfloat16);
     if Device::current().kind() == DeviceKind::Gpu {
         return draw(rows)?.reshape(shape);
     }

@@ -50,7 +50,7 @@ fn it_prints_for_people_without_json() {
 fn bad_requests_are_refused_before_any_weights_are_made() {
     bench("--bits 4").fails_with(&["MODEL", "--shape"]);
     bench("llama3 --shape 1b").fails_with(&["cannot be used with"]);
-    bench("--shape 70b").fails_with(&["70b", "135m, 1b, 8b"]);
+    bench("--shape 70b").fails_with(&["70b", "135m, 1b, 8b", "30b-a3b"]);
     bench("--shape 8b --bits 7").fails_with(&["7", "bits"]);
     bench("--shape 8b --decode-tokens 1").fails_with(&["--decode-tokens"]);
     bench("--shape 8b --batch 0").fails_with(&["--batch"]);
