@@ -6,54 +6,37 @@ after it. They take turns, and the figures are medians over the rounds.
 """
 
 import argparse
-import json
 import os
 import statistics
-import subprocess
 import tempfile
 from pathlib import Path
-from typing import NamedTuple
 
 from conditions import require_fair_conditions, require_idle
-from random_gguf import GGUF_TYPES, SHAPES, write_model
+from llama_bench import LlamaBench
+from mlx_bench import MlxBench
+from random_gguf import model_in
+from shapes import SHAPES, Case
+from workloads import Workload
+
+# The other shapes take minutes a turn on a few cores.
+DEFAULT_SHAPES = ["135m", "1b", "1b-experts", "0.8b-hybrid"]
+BITS = [16, 8, 4]
 
 
-class Rates(NamedTuple):
-    prefill: float
-    decode: float
-
-
-def run_llama_cpp(model: Path, args: argparse.Namespace) -> Rates:
-    def rate(prompt: int, new: int, context: int) -> float:
-        flags = {"-m": model, "-t": args.threads, "-r": args.repeats, "-p": prompt, "-n": new, "-d": context}
-        command = [args.llama_bench, "-o", "json", *(str(part) for flag in flags.items() for part in flag)]
-        (report,) = json.loads(subprocess.check_output(command))
-        return statistics.median(report["samples_ts"])
-
-    return Rates(rate(args.prompt_tokens, 0, 0), rate(0, args.decode_tokens, args.prompt_tokens))
-
-
-def run_ours(shape: str, bits: int, args: argparse.Namespace) -> Rates:
-    command = [args.mlx, "bench", "--json", "--device=cpu", f"--shape={shape}", f"--repeats={args.repeats}"]
-    command += [f"--prompt-tokens={args.prompt_tokens}", f"--decode-tokens={args.decode_tokens}"]
-    command += [f"--bits={bits}"] if bits < 16 else []
-    environment = os.environ | {"MLX_RS_CPU_THREADS": str(args.threads)}
-    report = json.loads(subprocess.check_output(command, env=environment))
-    return Rates(report["prefill_tokens_per_second"], report["decode_tokens_per_second"])
-
-
-def compare(shape: str, bits: int, args: argparse.Namespace) -> str:
+def compare(case: Case, args: argparse.Namespace) -> str:
+    work = Workload(1, args.prompt_tokens, args.decode_tokens, args.repeats)
+    mlx = MlxBench(args.mlx, "cpu", {"MLX_RS_CPU_THREADS": str(args.threads)})
+    llama = LlamaBench(Path(args.llama_bench), "cpu", ["-t", args.threads])
     with tempfile.TemporaryDirectory() as folder:
-        model = Path(folder, "model.gguf")
-        write_model(model, SHAPES[shape], bits)
+        model = model_in(Path(folder), case)
         os.sync()
         rounds = []
         for _ in range(args.rounds):
             require_idle()
-            rounds.append((run_ours(shape, bits, args), run_llama_cpp(model, args)))
-    cells = [f"{shape} {bits}-bit" if bits < 16 else f"{shape} bf16"]
-    for phase in range(len(Rates._fields)):
-        ours, theirs = (statistics.median(pair[side][phase] for pair in rounds) for side in (0, 1))
+            rounds.append((mlx.measure(case, work), llama.one_row(model, work)))
+    cells = [str(case)]
+    for phase in ("prefill", "decode"):
+        ours, theirs = (statistics.median(getattr(pair[side], phase) for pair in rounds) for side in (0, 1))
         cells += [f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.2f}×"]
     return f"| {' | '.join(cells)} |"
 
@@ -62,8 +45,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("llama_bench", help="the path of a native build of llama-bench")
     parser.add_argument("--mlx", default="target/release/mlx", help="the path of our command")
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--bits", nargs="+", type=int, choices=GGUF_TYPES, default=list(GGUF_TYPES))
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=DEFAULT_SHAPES)
+    parser.add_argument("--bits", nargs="+", type=int, choices=BITS, default=BITS)
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--prompt-tokens", type=int, default=128)
     parser.add_argument("--decode-tokens", type=int, default=32)
@@ -76,7 +59,7 @@ def main() -> None:
     print("|---|--:|--:|--:|--:|--:|--:|")
     for shape in args.shapes:
         for bits in args.bits:
-            print(compare(shape, bits, args), flush=True)
+            print(compare(Case(shape, bits if bits < 16 else None), args), flush=True)
 
 
 if __name__ == "__main__":

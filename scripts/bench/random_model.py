@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Write a Llama folder with random bf16 weights, for timing a server.
+"""Write a Llama folder with random bf16 weights, for timing a server or a short answer.
 
 Every token is a whole word, so each new token streams some text. None ends a reply.
 """
@@ -10,18 +10,18 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from language_models import SHAPES, Case
 from ml_dtypes import bfloat16
 from safetensors.numpy import save_file
 from servers import WORDS
+from shapes import LLAMAS, SHAPES, Shape
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 Shard = dict[str, tuple[int, ...]]
 
 
-def shards(shape: str) -> list[Shard]:
-    hidden, layers, inner, heads, kv_heads, vocabulary, is_tied = SHAPES[shape]
-    keys = hidden // heads * kv_heads
+def shards(shape: Shape) -> list[Shard]:
+    hidden, inner, vocabulary = shape.width, shape.feed_forward, shape.vocabulary
+    keys = shape.key_heads * shape.head_size
     layer: Shard = {
         "input_layernorm": (hidden,),
         "self_attn.q_proj": (hidden, hidden),
@@ -34,9 +34,10 @@ def shards(shape: str) -> list[Shard]:
         "mlp.down_proj": (hidden, inner),
     }
     ends: list[Shard] = [{"model.embed_tokens": (vocabulary, hidden), "model.norm": (hidden,)}]
-    if not is_tied:
+    if not shape.is_tied:
         ends.append({"lm_head": (vocabulary, hidden)})
-    return ends + [{f"model.layers.{at}.{name}": it for name, it in layer.items()} for at in range(layers)]
+    layers = [{f"model.layers.{at}.{name}": it for name, it in layer.items()} for at in range(shape.layers)]
+    return ends + layers
 
 
 def write_shard(folder: Path, number: int, count: int, shard: Shard) -> None:
@@ -59,22 +60,24 @@ def write_tokenizer(folder: Path, size: int) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shape", choices=SHAPES)
-    parser.add_argument("folder", type=Path)
-    args = parser.parse_args()
-
-    args.folder.mkdir(parents=True)
-    config = Case(args.shape, None).config()
-    config |= {"model_type": "llama", "max_position_embeddings": 8192, "eos_token_id": None}
-    (args.folder / "config.json").write_text(json.dumps(config))
-    parts = shards(args.shape)
+def write_folder(folder: Path, shape: Shape) -> None:
+    folder.mkdir(parents=True)
+    config = shape.config() | {"max_position_embeddings": 8192, "eos_token_id": None}
+    (folder / "config.json").write_text(json.dumps(config))
+    parts = shards(shape)
     with ProcessPoolExecutor() as pool:
-        jobs = [pool.submit(write_shard, args.folder, at, len(parts), it) for at, it in enumerate(parts, 1)]
-        write_tokenizer(args.folder, config["vocab_size"])
+        jobs = [pool.submit(write_shard, folder, at, len(parts), it) for at, it in enumerate(parts, 1)]
+        write_tokenizer(folder, shape.vocabulary)
         for job in jobs:
             job.result()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", choices=LLAMAS)
+    parser.add_argument("folder", type=Path)
+    args = parser.parse_args()
+    write_folder(args.folder, SHAPES[args.shape])
 
 
 if __name__ == "__main__":
