@@ -1,242 +1,194 @@
 #!/usr/bin/env python3
-"""Run `mlx bench` beside mlx-lm and transformers on the same model shapes, and print the ratios.
+"""Run `mlx bench` beside its peers on the same model shapes, and print the ratios.
 
-Every engine gets bf16 random weights, one prompt and greedy decoding. Prefill is the prompt's length over the
-time to the first token; decode counts the tokens after that one. Figures are medians after one warm-up run.
+Every engine gets random weights. Prefill is the prompts' tokens over the time to the first new token, and
+decoding counts the tokens after that one, in all rows. llama.cpp is fed random tokens, and the others
+decode greedily. The engines take turns. Each figure is the median over the rounds of a turn's median after a
+warm-up. The peer `stock` is our own plain path on CUDA. transformers runs only one row of bf16.
 """
 
 import argparse
-import json
-import multiprocessing
 import statistics
-import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
-from typing import Any
+from collections import defaultdict
+from contextlib import ExitStack, closing
+from pathlib import Path
 
-from conditions import require_fair_conditions
+import bandwidth
+from conditions import require_fair_conditions, require_idle
+from engines import Engine, LlamaCpp, MlxLm, Ours, Transformers
+from mlx_bench import OUR_KERNELS, STOCK_KERNELS
+from processes import Worker, failure
+from shapes import SHAPES, Case
+from workloads import Figures, Workload
 
-GROUP_SIZE = 64
-SHAPE_FIELDS = (
-    "hidden_size",
-    "num_hidden_layers",
-    "intermediate_size",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "vocab_size",
-    "tie_word_embeddings",
-)
-SHAPES = {
-    "135m": (576, 30, 1536, 9, 3, 49152, True),
-    "1b": (2048, 16, 8192, 32, 8, 128256, True),
-    "8b": (4096, 32, 14336, 32, 8, 128256, False),
+OURS = "mlx-rs"
+PEERS = ["stock", "mlx-lm", "transformers", "llama.cpp"]
+CASES = ["135m", "1b", "1b:4", "8b", "8b:4", "30b-a3b:4"]
+BATCHES, BATCHED_SHAPES = [1, 8, 32], ("1b", "8b")
+MEASURES = {
+    "decode": ("Decode, tokens/s", 1),
+    "prefill": ("Prefill, tokens/s", 1),
+    "peak_memory": ("Peak memory, MiB", 2**20),
 }
-
-
-@dataclass(frozen=True)
-class Case:
-    shape: str
-    bits: int | None
-
-    def __str__(self) -> str:
-        return f"{self.shape} {self.bits}-bit" if self.bits else f"{self.shape} bf16"
-
-    def config(self) -> dict[str, Any]:
-        return dict(zip(SHAPE_FIELDS, SHAPES[self.shape], strict=True)) | {"rms_norm_eps": 1e-5}
-
-    def bytes_per_token(self, context: float) -> float:
-        """What one decoding step must read: every matrix, and the keys and values so far."""
-        hidden, layers, feed_forward, heads, kv_heads, vocabulary, _ = SHAPES[self.shape]
-        kv_width = hidden // heads * kv_heads
-        weights = hidden * (layers * (2 * hidden + 2 * kv_width + 3 * feed_forward) + vocabulary)
-        weight_bytes = self.bits / 8 + 4 / GROUP_SIZE if self.bits else 2
-        return weights * weight_bytes + layers * context * kv_width * 4
-
-
-@dataclass(frozen=True)
-class Figures:
-    prefill: float
-    decode: float
-    peak_memory: int
-
-
-Engine = Callable[[Case, argparse.Namespace], Figures]
+# An engine's figures from each round, or the text of its failure.
+Outcome = list[Figures] | str
 
 
 def parse_case(text: str) -> Case:
-    shape, _, bits = text.partition(":")
-    if shape not in SHAPES:
-        raise argparse.ArgumentTypeError(f"unknown shape {shape!r}; choose from {', '.join(SHAPES)}")
-    return Case(shape, int(bits) if bits else None)
+    name, _, bits = text.partition(":")
+    names = [name for name, shape in SHAPES.items() if not shape.is_hybrid]
+    if name not in names:
+        raise argparse.ArgumentTypeError(f"unknown shape {name!r}; choose from {', '.join(names)}")
+    return Case(name, int(bits) if bits else None)
 
 
-def median_rates(token_times: Callable[[], list[float]], args: argparse.Namespace) -> tuple[float, float]:
-    prefill, decode = [], []
-    for _ in range(args.repeats):
-        start = time.perf_counter()
-        times = token_times()
-        prefill.append(args.prompt_tokens / (times[0] - start))
-        decode.append((len(times) - 1) / (times[-1] - times[0]))
-    return statistics.median(prefill), statistics.median(decode)
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
 
 
-def run_ours(case: Case, args: argparse.Namespace) -> Figures:
-    command = [args.mlx, "bench", "--json", "--shape", case.shape, "--device", args.device]
-    for flag in ("prompt_tokens", "decode_tokens", "repeats"):
-        command += ["--" + flag.replace("_", "-"), str(getattr(args, flag))]
-    if case.bits:
-        command += ["--bits", str(case.bits)]
-    report = json.loads(subprocess.check_output(command))
-    return Figures(
-        report["prefill_tokens_per_second"], report["decode_tokens_per_second"], report["peak_memory_bytes"]
-    )
+def workloads(case: Case, args: argparse.Namespace) -> list[Workload]:
+    batches = args.batches or (BATCHES if case.name in BATCHED_SHAPES else [1])
+    return [
+        Workload(rows, args.prompt_tokens, args.decode_tokens, args.repeats)
+        if rows == 1
+        else Workload(rows, args.batch_prompt_tokens, args.batch_decode_tokens, args.repeats)
+        for rows in sorted(set(batches))
+    ]
 
 
-def run_mlx_lm(case: Case, args: argparse.Namespace) -> Figures:
-    import mlx.core as mx
-    import mlx.nn as nn
-    from mlx.utils import tree_flatten
-
-    # mlx-lm makes its stream on the default device when it is imported.
-    mx.set_default_device(getattr(mx, args.device))
-    from mlx_lm.generate import generate_step
-    from mlx_lm.models import llama
-
-    mx.clear_cache()
-    model = llama.Model(llama.ModelArgs(model_type="llama", **case.config()))
-    model.set_dtype(mx.bfloat16)
-    if case.bits:
-        nn.quantize(model, GROUP_SIZE, case.bits)
-    for _, weight in tree_flatten(model.parameters()):
-        mx.eval(weight)
-    prompt = mx.random.randint(0, model.args.vocab_size, (args.prompt_tokens,))
-    mx.eval(prompt)
-
-    def token_times() -> list[float]:
-        times = [time.perf_counter() for _ in generate_step(prompt, model, max_tokens=args.decode_tokens)]
-        mx.synchronize()
-        return times
-
-    token_times()
-    mx.reset_peak_memory()
-    return Figures(*median_rates(token_times, args), mx.get_peak_memory())
-
-
-class Clock:
-    """A transformers streamer that notes when each token arrives."""
-
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def put(self, _tokens: Any) -> None:
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None:
-        del self.times[0]  # the prompt
-
-
-def run_transformers(case: Case, args: argparse.Namespace) -> Figures:
-    import torch
-    from transformers import AutoModelForCausalLM, LlamaConfig
-
-    on_gpu = args.device == "gpu"
-    config = LlamaConfig(**case.config(), eos_token_id=None)
-    with torch.device("cuda" if on_gpu else "cpu"):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-        prompt = torch.randint(config.vocab_size, (1, args.prompt_tokens))
-    mask = torch.ones_like(prompt)
-
-    def token_times() -> list[float]:
-        clock = Clock()
-        model.generate(prompt, attention_mask=mask, max_new_tokens=args.decode_tokens, streamer=clock)
-        return clock.times
-
-    token_times()
-    if not on_gpu:
-        return Figures(*median_rates(token_times, args), 0)
-    torch.cuda.reset_peak_memory_stats()
-    return Figures(*median_rates(token_times, args), torch.cuda.max_memory_allocated())
-
-
-def copy_bandwidth(args: argparse.Namespace) -> float:
-    """Bytes a second, read plus written, of a pass over an array far larger than any cache."""
-    import mlx.core as mx
-
-    mx.set_default_device(getattr(mx, args.device))
-    size = 2**30 if args.device == "gpu" else 2**26
-    source = mx.random.uniform(shape=(size,))
-    seconds = []
-    for _ in range(11):
-        start = time.perf_counter()
-        mx.eval(-source)
-        seconds.append(time.perf_counter() - start)
-    return 2 * source.nbytes / statistics.median(seconds)
-
-
-def measure_all(name: str, engine: Engine, args: argparse.Namespace) -> dict[Case, Figures]:
-    """Each engine has a process of its own, so that it has the device's memory to itself."""
-    results = {}
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        for case in args.cases:
-            if not (case.bits and engine is run_transformers):
-                results[case] = process.submit(engine, case, args).result()
-                print(f"{name}, {case}: {results[case]}", file=sys.stderr)
+def take_turns(
+    case: Case, works: list[Workload], engines: dict[str, Engine], rounds: int
+) -> dict[Workload, dict[str, Outcome]]:
+    results: dict[Workload, dict[str, Outcome]] = {work: {} for work in works}
+    samples: dict[tuple[Workload, str], list[Figures]] = defaultdict(list)
+    turns = [(name, job) for name, engine in engines.items() for job in engine.jobs(case, works)]
+    for _ in range(rounds):
+        for name, job in list(turns):
+            start = time.perf_counter()
+            try:
+                figures = engines[name].measure(case, job)
+                note = ", ".join(f"{it.decode:,.0f}" for it in figures) + " tokens/s"
+            except Exception as error:
+                note = failure(error)
+                # It would most likely fail again, and may take as long to.
+                turns.remove((name, job))
+                for work in job:
+                    results[work][name] = note
+            else:
+                for work, it in zip(job, figures, strict=True):
+                    samples[work, name].append(it)
+                    results[work][name] = samples[work, name]
+            rows, seconds = [work.rows for work in job], time.perf_counter() - start
+            print(f"{case} {rows} {name}, {seconds:.0f} s: {note}", file=sys.stderr)
     return results
 
 
-def print_table(title: str, cases: list[Case], rows: dict[str, dict[Case, str]]) -> None:
-    print(f"\n| {title} | " + " | ".join(map(str, cases)) + " |")
-    print("|---" * (len(cases) + 1) + "|")
-    for name, cells in rows.items():
-        print(f"| {name} | " + " | ".join(cells.get(case, "") for case in cases) + " |")
+def median(outcome: Outcome, measure: str) -> float | None:
+    if isinstance(outcome, str) or not outcome or getattr(outcome[0], measure) is None:
+        return None
+    return statistics.median(getattr(figures, measure) for figures in outcome)
 
 
-def comparison(results: dict[str, dict[Case, Figures]], field: str, unit: int) -> dict[str, dict[Case, str]]:
-    values = {
-        engine: {case: getattr(figures, field) for case, figures in cases.items() if getattr(figures, field)}
-        for engine, cases in results.items()
-    }
-    rows = {engine: {case: f"{v / unit:,.0f}" for case, v in own.items()} for engine, own in values.items()}
-    ours = values.pop("mlx-rs")
-    for peer, theirs in values.items():
-        rows[f"mlx-rs / {peer}"] = {case: f"{ours[case] / value:.2f}×" for case, value in theirs.items()}
+def cell(value: float | None, ours: float | None, unit: int) -> str:
+    if value is None:
+        return ""
+    return f"{value / unit:,.1f}" + (f" ({ours / value:.2f}×)" if ours and value else "")
+
+
+def table_rows(
+    case: Case, work: Workload, outcomes: dict[str, Outcome], names: list[str], ceiling: float | None
+) -> list[list[str]]:
+    context = work.prompt_tokens + work.decode_tokens / 2
+    limit = ceiling and work.rows * ceiling / case.bytes_per_step(work.rows, context)
+    rows = []
+    for measure, (title, unit) in MEASURES.items():
+        ours, row = median(outcomes[OURS], measure), [str(case), str(work.rows), title]
+        for name in names:
+            outcome = outcomes.get(name, [])
+            if isinstance(outcome, str):
+                row.append(outcome if measure == "decode" else "failed")
+            else:
+                row.append(cell(median(outcome, measure), None if name == OURS else ours, unit))
+        rows.append([*row, cell(limit if measure == "decode" else None, ours, unit)])
     return rows
 
 
-def main() -> None:
-    peers = {"mlx-lm": run_mlx_lm, "transformers": run_transformers}
+def print_row(cells: list[str]) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def find_ceiling(args: argparse.Namespace) -> float | None:
+    if args.bandwidth is not None:
+        return args.bandwidth * 1e9 or None
+    try:
+        with closing(Worker(args.timeout)) as worker:
+            rates = worker.call(bandwidth.probe, args.device)
+    except Exception as error:
+        print(f"The bandwidth probe {failure(error)}")
+        return None
+    print("Bandwidth, GB/s: " + ", ".join(f"{name} {rate / 1e9:,.0f}" for name, rate in rates.items()))
+    return max(rates.values())
+
+
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--mlx", default="target/release/mlx", help="the mlx command")
-    parser.add_argument("--device", choices=["gpu", "cpu"], default="gpu")
-    parser.add_argument(
-        "--cases",
-        nargs="+",
-        type=parse_case,
-        metavar="SHAPE[:BITS]",
-        default=[parse_case(text) for text in ("135m", "1b", "1b:4", "8b", "8b:4")],
-    )
-    parser.add_argument("--peers", nargs="+", choices=list(peers), default=list(peers))
-    parser.add_argument("--prompt-tokens", type=int, default=512)
-    parser.add_argument("--decode-tokens", type=int, default=128)
-    parser.add_argument("--repeats", type=int, default=5)
+    add = parser.add_argument
+    add("--mlx", default="target/release/mlx", help="the mlx command")
+    add("--device", choices=["gpu", "cpu"], default="gpu")
+    add("--cases", nargs="+", type=parse_case, metavar="SHAPE[:BITS]", default=list(map(parse_case, CASES)))
+    add("--batches", nargs="+", type=positive, help="the rows; by default 1, and for 1b and 8b also 8 and 32")
+    add("--peers", nargs="*", choices=PEERS, default=PEERS)
+    add("--llama-bench", type=Path, default="llama-bench", help="with llama-batched-bench beside it")
+    add("--gguf-folder", type=Path, help="keep llama.cpp's models here, and use those that it has")
+    add("--prompt-tokens", type=positive, default=512, help="for one row")
+    add("--decode-tokens", type=positive, default=128, help="for one row")
+    add("--batch-prompt-tokens", type=positive, default=128, help="for each row of a batch")
+    add("--batch-decode-tokens", type=positive, default=64, help="for each row of a batch")
+    add("--rounds", type=positive, default=3, help="turns that each engine takes")
+    add("--repeats", type=positive, default=5, help="timed runs in a turn, after a warm-up")
+    add("--timeout", type=float, default=300, help="the seconds after which a process has failed")
+    add("--bandwidth", type=float, metavar="GB/S", help="use this in place of the probe; 0 for no limit")
     args = parser.parse_args()
+    args.cases = list(dict.fromkeys(args.cases))
+    return args
+
+
+def main() -> None:
+    args = parse_arguments()
     require_fair_conditions(args.mlx)
+    ceiling, has_failed = find_ceiling(args), False
+    with ExitStack() as stack:
+        folder = args.gguf_folder or Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        makers = {
+            OURS: lambda: Ours(args, OUR_KERNELS),
+            "stock": lambda: Ours(args, STOCK_KERNELS),
+            "mlx-lm": lambda: MlxLm(args),
+            "transformers": lambda: Transformers(args),
+            "llama.cpp": lambda: LlamaCpp(args, folder),
+        }
+        names = list(dict.fromkeys([OURS, *args.peers]))
+        engines: dict[str, Engine] = {name: stack.enter_context(closing(makers[name]())) for name in names}
 
-    engines = {"mlx-rs": run_ours} | {name: peers[name] for name in args.peers}
-    results = {name: measure_all(name, engine, args) for name, engine in engines.items()}
-    bandwidth = copy_bandwidth(args)
-
-    context = args.prompt_tokens + args.decode_tokens / 2
-    limits = {case: bandwidth / case.bytes_per_token(context) for case in args.cases}
-    decode = comparison(results, "decode", 1)
-    decode[f"limit at {bandwidth / 1e9:,.0f} GB/s"] = {case: f"{top:,.0f}" for case, top in limits.items()}
-    decode["mlx-rs / limit"] = {c: f"{results['mlx-rs'][c].decode / top:.0%}" for c, top in limits.items()}
-    print_table("Decode, tokens/s", args.cases, decode)
-    print_table("Prefill, tokens/s", args.cases, comparison(results, "prefill", 1))
-    print_table("Peak memory, MiB", args.cases, comparison(results, "peak_memory", 2**20))
+        print("In brackets: ours ÷ that figure.\n")
+        limit = f"Limit at {ceiling / 1e9:,.0f} GB/s" if ceiling else "Limit"
+        print_row(["Model", "Rows", "Measure", *names, limit])
+        print_row(["---", "--:", "---", *["--:"] * (len(names) + 1)])
+        for case in args.cases:
+            try:
+                require_idle()
+            except SystemExit as busy:
+                # The machine was idle at the start, and the other cases may still be sound.
+                print_row([str(case), "", f"Do not trust this case: {busy}"])
+            for work, outcomes in take_turns(case, workloads(case, args), engines, args.rounds).items():
+                has_failed |= isinstance(outcomes[OURS], str)
+                for row in table_rows(case, work, outcomes, names, ceiling):
+                    print_row(row)
+    sys.exit(1 if has_failed else 0)
 
 
 if __name__ == "__main__":
