@@ -50,7 +50,7 @@ fn matches_plain_operations(dtype: Dtype, format: Option<[i32; 2]>) -> Result<()
             let x = samples.normal(&[tokens, columns], 1.0)?;
             // The gated product is read through a third, with the identity.
             let (identity, zeros) =
-                (Weight::from(ops::eye(rows, dtype)?), ops::zeros([rows], dtype)?);
+                (Weight::from(ops::eye(rows, ())?.astype(dtype)?), ops::zeros([rows], dtype)?);
             let mut program = Program::new(dtype)?;
             let [plain, gated] = [(); 2].map(|()| program.output(&[tokens, rows], dtype));
             let input = Input::new(program.input(&x)?, tokens);
