@@ -19,6 +19,10 @@ pub(crate) fn release(array: Array) -> Result<()> {
     if is_on_cuda() { memory::clear_cache() } else { Ok(()) }
 }
 
+pub(crate) fn is_on_gpu() -> bool {
+    Device::current().kind() == DeviceKind::Gpu
+}
+
 pub(crate) fn is_on_cuda() -> bool {
-    Device::current().kind() == DeviceKind::Gpu && backend::has_cuda()
+    is_on_gpu() && backend::has_cuda()
 }

@@ -6,12 +6,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use mlx_rs::compare::tapped;
+use mlx_rs::nn::Linear;
 use mlx_rs::prelude::*;
 use mlx_rs::tree::{self, Visitor, VisitorMut};
 
 use crate::cache::{Cache, Memory};
 use crate::config::Config;
-use crate::decoder::{Decoder, Pass, Purpose};
+use crate::decoder::{Decoder, Factors, Pass, Purpose};
 use crate::error::{ensure, error};
 use crate::files::Object;
 use crate::layers::{DenseBlock, Joined, identity};
@@ -33,6 +34,8 @@ pub struct Model {
     pub(crate) warnings: Vec<String>,
     /// Groups of the decoder's layers that one product can compute.
     pub(crate) joined: Vec<Joined>,
+    /// Those groups and the other projections, for the passes that take shortcuts.
+    factors: Option<Arc<Factors>>,
     length_threshold: Option<i32>,
     dtype: Dtype,
     /// It changes whenever the weights may have.
@@ -53,6 +56,7 @@ impl Model {
             for_mlx_lm: Arc::new(for_mlx_lm),
             warnings: Vec::new(),
             joined: Vec::new(),
+            factors: None,
             length_threshold,
             dtype: Dtype::Float32,
             weights_version: new_version(),
@@ -79,13 +83,22 @@ impl Model {
         Cache::new(&self.config)
     }
 
-    /// Lets the fused step of a batch take one product where its blocks have two or three.
+    /// Lets a pass take one product where its blocks have two or three, and other shortcuts.
     pub(crate) fn join_projections(&mut self) -> Result<()> {
+        let factors = Arc::make_mut(self.factors.get_or_insert_default());
         tree::for_each_node_mut(&mut *self.decoder, |_, block: &mut DenseBlock| {
             let DenseBlock { self_attn: attention, mlp, .. } = block;
             let qkv = &mut [&mut attention.q_proj, &mut attention.k_proj, &mut attention.v_proj];
-            self.joined.extend(Joined::new(qkv)?);
-            self.joined.extend(Joined::new(&mut [&mut mlp.gate_proj, &mut mlp.up_proj])?);
+            for group in [&mut qkv[..], &mut [&mut mlp.gate_proj, &mut mlp.up_proj]] {
+                let Some(joined) = Joined::new(group)? else { continue };
+                let layers: Vec<&Linear> = group.iter().map(|layer| &**layer).collect();
+                factors.insert(&layers, &joined.whole)?;
+                self.joined.push(joined);
+            }
+            for layer in [&attention.o_proj, &mlp.down_proj].into_iter().filter(|it| it.is_plain())
+            {
+                factors.insert(&[layer], layer)?;
+            }
             // No later array has the sizes of those that were freed.
             mlx_rs::memory::clear_cache()
         })
@@ -203,6 +216,7 @@ impl Model {
     /// The output of the last block, in `f32` if it `is_wide`.
     pub(crate) fn run_blocks(&self, mut pass: Pass<'_>, is_wide: bool) -> Result<Array> {
         let dtype = if is_wide { Dtype::Float32 } else { self.dtype };
+        pass.offer(self.factors.as_ref());
         let x = self.decoder.embed(pass.tokens())?.astype(dtype)?;
         let hidden = self.decoder.layers(tapped("model.embed_tokens", x), &mut pass)?;
         pass.finish().map(|()| hidden)
@@ -291,7 +305,7 @@ impl Tree for Model {
         self.weights_version = new_version();
         // The last vector is a norm's weight, which is never quantized or part of an adapter. A model
         // with no vector goes by its first float.
-        let (Self { decoder, dtype, joined, .. }, mut is_first) = (self, true);
+        let (Self { decoder, dtype, joined, factors, .. }, mut is_first) = (self, true);
         tree::for_each(&**decoder, |leaf| {
             let array = leaf.array();
             let counts = array.dtype().is_float() && !decoder.stays_f32(leaf.path());
@@ -300,9 +314,10 @@ impl Tree for Model {
             }
         });
         // A group with a replaced part is of no more use, and would keep its buffers alive.
-        if !joined.is_empty() {
+        if let Some(factors) = factors {
             let held: HashSet<_> = tree::leaves(&**decoder).iter().map(identity).collect();
             joined.retain(|group| group.identities().all(|part| held.contains(&part)));
+            Arc::make_mut(factors).retain(|part| held.contains(&part));
         }
     }
 }
@@ -316,6 +331,7 @@ impl Clone for Model {
             for_mlx_lm: Arc::clone(&self.for_mlx_lm),
             warnings: self.warnings.clone(),
             joined: self.joined.clone(),
+            factors: self.factors.clone(),
             ..*self
         }
     }

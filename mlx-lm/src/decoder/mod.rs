@@ -1,5 +1,6 @@
 //! What an architecture has to provide.
 
+mod factors;
 mod mask;
 mod pace;
 mod pass;
@@ -10,6 +11,7 @@ use std::panic::{RefUnwindSafe, UnwindSafe};
 use mlx_rs::io::{Checkpoint, Weights};
 use mlx_rs::prelude::*;
 
+pub(crate) use self::factors::{Factors, identity};
 pub use self::pass::Pass;
 pub(crate) use self::pass::Purpose;
 use crate::cache::Memory;

@@ -5,10 +5,11 @@ use std::fmt;
 use std::sync::Arc;
 
 use mlx_rs::compare::tapped;
-use mlx_rs::nn::{self, AttentionOptions, Rope};
+use mlx_rs::nn::{self, AttentionOptions, Linear, Rope};
 use mlx_rs::prelude::*;
 use mlx_rs::transforms::checkpoint;
 
+use super::factors::{Factor, Factors};
 use super::mask::Visibility;
 use super::pace::Pace;
 use crate::cache::{Attend, BatchPass, Cache, Memory, Slot};
@@ -17,8 +18,10 @@ use crate::error::{ensure, error};
 /// What a pass is for, which decides how it spends memory.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Purpose {
-    /// It only builds a graph.
+    /// It only builds a graph, with each layer's own operations, which a check of a port can probe.
     Graph,
+    /// It only builds a graph, which may take shortcuts through the layers that are not trained.
+    Training,
     /// It may start to evaluate its blocks, so that not all their intermediates are held at once.
     Generation,
     /// A gradient computes each block again, instead of keeping its intermediates.
@@ -49,6 +52,7 @@ pub struct Pass<'a> {
     has_used_memory: bool,
     purpose: Purpose,
     pace: Pace,
+    factors: Option<Arc<Factors>>,
 }
 
 impl<'a> Pass<'a> {
@@ -84,6 +88,7 @@ impl<'a> Pass<'a> {
             has_used_memory: false,
             purpose,
             pace,
+            factors: None,
         })
     }
 
@@ -95,6 +100,23 @@ impl<'a> Pass<'a> {
         lengths: Vec<i32>,
     ) -> Result<Self> {
         Ok(Self { batch: Some(batch), lengths, ..Self::new(tokens, memory, None, Purpose::Graph)? })
+    }
+
+    /// Lets the layers take shortcuts, if the pass's purpose allows them.
+    pub(crate) fn offer(&mut self, factors: Option<&Arc<Factors>>) {
+        if self.batch.is_some() || matches!(self.purpose, Purpose::Generation | Purpose::Training) {
+            self.factors = factors.cloned();
+        }
+    }
+
+    /// Whether a layer may compute its result in fewer nodes, with other rounding.
+    pub(crate) fn takes_shortcuts(&self) -> bool {
+        self.factors.is_some()
+    }
+
+    /// The one matrix that stands for `layers`, if the pass has it.
+    pub(crate) fn factor(&self, layers: &[&Linear]) -> Option<&Factor> {
+        self.factors.as_ref()?.find(layers)
     }
 
     /// Fails unless the decoder ran all of its blocks.

@@ -3,7 +3,7 @@
 use mlx_rs::nn::{AttentionOptions, Linear, Rope};
 use mlx_rs::prelude::*;
 
-use super::{Norm, Settings, linear, merge_heads, split_heads};
+use super::{Norm, Settings, linear};
 use crate::cache::Memory;
 use crate::decoder::Pass;
 use crate::error::ensure;
@@ -55,8 +55,36 @@ impl Attention {
     }
 
     pub fn forward(&self, x: &Array, pass: &mut Pass<'_>) -> Result<Array> {
-        let queries = self.rotated(&self.q_proj.forward(x)?, self.q_norm.as_ref(), pass)?;
-        self.o_proj.forward(&self.attend(&queries, x, AttentionOptions::new(), pass)?)
+        self.o_proj.forward(&self.mix(x, pass)?)
+    }
+
+    /// The input of `o_proj`. `x` has its tokens along one axis or two, and so has the result.
+    pub fn mix(&self, x: &Array, pass: &mut Pass<'_>) -> Result<Array> {
+        let options = AttentionOptions::new();
+        let Some(joint) = pass.factor(&[&self.q_proj, &self.k_proj, &self.v_proj]) else {
+            let queries = self.rotated(&self.q_proj.forward(x)?, self.q_norm.as_ref(), pass)?;
+            return self.attend(&queries, x, options, pass);
+        };
+        let (queries, keys, values) = self.part(&joint.apply(x)?, pass)?;
+        self.attend_to(&queries, (keys, values), x, options, pass)
+    }
+
+    /// The heads of the queries, keys and values, from the three projections end to end.
+    fn part(&self, all: &Array, pass: &Pass<'_>) -> Result<(Array, Array, Array)> {
+        let first_key = self.q_proj.weight().shape()[0];
+        let first_value = first_key + self.k_proj.weight().shape()[0];
+        if self.q_norm.is_some() || self.k_norm.is_some() {
+            let parts = all.split_at([first_key, first_value], -1)?;
+            return Ok((
+                self.rotated(&parts[0], self.q_norm.as_ref(), pass)?,
+                self.rotated(&parts[1], self.k_norm.as_ref(), pass)?,
+                self.heads(&parts[2], None, pass)?,
+            ));
+        }
+        let (all, first_value) = (self.heads(all, None, pass)?, first_value / self.head_dim);
+        let rotated = self.rotate(all.get((.., ..first_value))?, pass)?;
+        let parts = rotated.split_at([first_key / self.head_dim], 1)?;
+        Ok((parts[0].clone(), parts[1].clone(), all.get((.., first_value..))?))
     }
 
     /// Splits projected queries or keys into heads, `[rows, heads, count, head_dim]`, with their
@@ -67,11 +95,20 @@ impl Attention {
         norm: Option<&Norm>,
         pass: &Pass<'_>,
     ) -> Result<Array> {
-        let mut heads = split_heads(projected, self.head_dim)?;
-        if let Some(norm) = norm {
-            heads = norm.forward(&heads)?;
+        self.rotate(self.heads(projected, norm, pass)?, pass)
+    }
+
+    fn heads(&self, projected: &Array, norm: Option<&Norm>, pass: &Pass<'_>) -> Result<Array> {
+        let normed = |heads: Array| norm.map_or(Ok(heads.clone()), |norm| norm.forward(&heads));
+        match pass.tokens().dims()? {
+            [rows, 1] => normed(projected.reshape([rows, -1, 1, self.head_dim])?),
+            [rows, count] => {
+                normed(projected.reshape([rows, count, -1, self.head_dim])?)?.swapaxes(1, 2)
+            }
         }
-        let heads = heads.swapaxes(1, 2)?;
+    }
+
+    fn rotate(&self, heads: Array, pass: &Pass<'_>) -> Result<Array> {
         match &self.rope {
             Some(rope) => pass.rotate(rope, &heads),
             None => Ok(heads),
@@ -83,14 +120,30 @@ impl Attention {
         &self,
         queries: &Array,
         x: &Array,
-        mut options: AttentionOptions<'_>,
+        options: AttentionOptions<'_>,
         pass: &mut Pass<'_>,
     ) -> Result<Array> {
         let keys = self.rotated(&self.k_proj.forward(x)?, self.k_norm.as_ref(), pass)?;
-        let values = split_heads(&self.v_proj.forward(x)?, self.head_dim)?.swapaxes(1, 2)?;
+        let values = self.heads(&self.v_proj.forward(x)?, None, pass)?;
+        self.attend_to(queries, (keys, values), x, options, pass)
+    }
+
+    /// The result has the leading axes of `x`.
+    fn attend_to(
+        &self,
+        queries: &Array,
+        (keys, values): (Array, Array),
+        x: &Array,
+        mut options: AttentionOptions<'_>,
+        pass: &mut Pass<'_>,
+    ) -> Result<Array> {
         if let Some(cap) = self.softcap {
             options = options.softcap(cap);
         }
-        merge_heads(&pass.attend(queries, keys, values, self.scale, options)?)
+        let mut heads = pass.attend(queries, keys, values, self.scale, options)?;
+        if heads.dim(2)? > 1 {
+            heads = heads.swapaxes(1, 2)?;
+        }
+        heads.reshape([&x.shape()[..x.ndim() - 1], &[-1]].concat())
     }
 }

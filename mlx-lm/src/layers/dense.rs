@@ -1,5 +1,6 @@
 //! The block of Llama and of the many models like it.
 
+use mlx_rs::nn::Linear;
 use mlx_rs::prelude::*;
 
 use super::{Attention, Block, Mlp, Norm, Settings};
@@ -48,13 +49,29 @@ impl Block for DenseBlock {
     }
 
     fn forward(&self, x: &Array, pass: &mut Pass<'_>) -> Result<Array> {
-        let attended = self.self_attn.forward(&self.input_layernorm.forward(x)?, pass)?;
+        // With more than two axes, each product and each of its gradients adds two reshapes.
+        let (shape, x) = (x.shape(), x.flatten(0, 1)?);
+        let Self { self_attn, post_attention_layernorm: second_norm, mlp, .. } = self;
+        let mixed = self_attn.mix(&self.input_layernorm.forward(&x)?, pass)?;
         let Some(sandwich) = &self.sandwich else {
-            let x = (x + attended)?;
-            return &x + self.mlp.forward(&self.post_attention_layernorm.forward(&x)?);
+            let x = add_product(&x, &self_attn.o_proj, &mixed, pass)?;
+            let expanded = mlp.expand(&second_norm.forward(&x)?, pass)?;
+            return add_product(&x, &mlp.down_proj, &expanded, pass)?.reshape(shape);
         };
-        let x = (x + self.post_attention_layernorm.forward(&attended))?;
-        let mixed = self.mlp.forward(&sandwich.pre_feedforward_layernorm.forward(&x)?)?;
-        x + sandwich.post_feedforward_layernorm.forward(&mixed)
+        let x = (x + second_norm.forward(&product(&self_attn.o_proj, &mixed, pass)?))?;
+        let expanded = mlp.expand(&sandwich.pre_feedforward_layernorm.forward(&x)?, pass)?;
+        let output = product(&mlp.down_proj, &expanded, pass)?;
+        (x + sandwich.post_feedforward_layernorm.forward(&output))?.reshape(shape)
+    }
+}
+
+fn product(layer: &Linear, x: &Array, pass: &Pass<'_>) -> Result<Array> {
+    pass.factor(&[layer]).map_or_else(|| layer.forward(x), |factor| factor.apply(x))
+}
+
+fn add_product(residual: &Array, layer: &Linear, x: &Array, pass: &Pass<'_>) -> Result<Array> {
+    match pass.factor(&[layer]) {
+        Some(factor) => factor.add_to(residual, x),
+        None => residual + layer.forward(x)?,
     }
 }

@@ -1,13 +1,13 @@
 //! Linear layers with the same input, whose weights lie end to end so that one product serves all.
 
-use std::ptr;
-
 use mlx_rs::nn::{Linear, Weight};
 use mlx_rs::prelude::*;
 use mlx_rs::tree;
 
+use super::identity;
+
 /// cuBLAS expects a matrix to start at a multiple of this many bytes.
-const ALIGNMENT: usize = 256;
+pub(crate) const ALIGNMENT: usize = 256;
 
 /// The layer that computes the outputs of several others, whose arrays are views of its own.
 #[derive(Clone)]
@@ -55,11 +55,6 @@ impl Joined {
     pub fn identities(&self) -> impl Iterator<Item = usize> {
         self.parts.iter().map(identity)
     }
-}
-
-/// A number that an array shares only with its clones, for as long as it exists.
-pub(crate) fn identity(array: &Array) -> usize {
-    ptr::from_ref(array.shape()).addr()
 }
 
 fn is_like(a: &Linear, b: &Linear) -> bool {

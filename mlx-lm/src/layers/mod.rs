@@ -15,6 +15,8 @@ mod settings;
 mod sharing_attention;
 mod short_conv;
 mod side_experts;
+#[cfg(test)]
+pub(crate) mod tests;
 mod transformer;
 
 use mlx_rs::fast;
@@ -26,7 +28,7 @@ pub(crate) use self::delta_net::DeltaNet;
 pub(crate) use self::dense::DenseBlock;
 pub(crate) use self::experts::{Experts, stack_experts, top_k};
 pub(crate) use self::grouped_router::GroupedRouter;
-pub(crate) use self::joined::{Joined, identity};
+pub(crate) use self::joined::{ALIGNMENT, Joined};
 pub(crate) use self::latent::LatentAttention;
 pub(crate) use self::long_rope::LongRope;
 pub(crate) use self::mamba::Mamba;
@@ -37,6 +39,7 @@ pub(crate) use self::sharing_attention::{Heads, SharingAttention};
 pub(crate) use self::short_conv::ShortConv;
 pub(crate) use self::side_experts::SideExperts;
 pub(crate) use self::transformer::{Block, Transformer};
+pub(crate) use crate::decoder::identity;
 
 #[derive(Clone, Debug, Tree)]
 pub(crate) struct Norm {

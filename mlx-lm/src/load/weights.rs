@@ -10,9 +10,8 @@ use mlx_rs::tree;
 
 use super::{LoadOptions, fp8, gguf, skeleton};
 use crate::config::Config;
-use crate::cuda;
 use crate::decoder::Decoder;
-use crate::device::{release, to_device};
+use crate::device::{is_on_gpu, release, to_device};
 use crate::error::{ensure, in_file};
 use crate::model::Model;
 use crate::models::{self, Gguf};
@@ -68,7 +67,7 @@ fn adopt(mut model: Model, weights: Weights) -> Result<Model> {
         }
     }
     nn::load(&mut model, weights, options)?;
-    if cuda::is_enabled() {
+    if is_on_gpu() {
         model.join_projections()?;
     }
     Ok(model)
