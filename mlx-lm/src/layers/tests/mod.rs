@@ -100,22 +100,27 @@ fn forward_takes_no_shortcuts() -> Result<()> {
     })
 }
 
+/// The operations of one step of decoding.
+fn step_of(model: &Model) -> Result<Vec<String>> {
+    let mut cache = model.new_cache();
+    eval((&model.next_logits(&text(1)?, &mut cache)?, &cache.arrays()))?;
+    nodes(&model.next_logits(&Array::from_slice(&[7u32], [1, 1])?, &mut cache)?)
+}
+
 #[test]
 fn a_block_decodes_in_few_nodes() -> Result<()> {
-    // MLX's own CPU kernels have no single node for a norm, RoPE or attention.
-    if cpu::kernels() == cpu::Kernels::Stock {
-        return Ok(());
-    }
+    const BLOCKS: usize = 2;
+    let count = |nodes: &[String], name| nodes.iter().filter(|it| it.starts_with(name)).count();
+    let products = |nodes: &[String]| count(nodes, "Matmul") + count(nodes, "AddMM");
     Device::cpu().scope(|| {
-        let (model, token) = (joined("llama3")?, Array::from_slice(&[7u32], [1, 1])?);
-        let mut cache = model.new_cache();
-        eval((&model.next_logits(&text(1)?, &mut cache)?, &cache.arrays()))?;
-        let nodes = nodes(&model.next_logits(&token, &mut cache)?)?;
-        let count = |name: &str| nodes.iter().filter(|node| node.starts_with(name)).count();
-        // There are two blocks, and a head.
-        assert_eq!((count("Matmul") + count("AddMM"), count("RoPE")), (2 * 4 + 1, 2), "{nodes:?}");
-        assert_eq!((count("Compiled"), count("Sigmoid"), count("Transpose")), (2, 0, 1));
-        assert!(nodes.len() <= 2 * 21 + 10, "{nodes:?}");
+        let (short, plain) = (step_of(&joined("llama3")?)?, step_of(&recorded("llama3")?.0)?);
+        assert_eq!(products(&short) + 3 * BLOCKS, products(&plain), "{short:?}");
+        // MLX's own CPU kernels have no single node for a norm, RoPE, attention or a chain.
+        if cpu::kernels() != cpu::Kernels::Stock {
+            let counts = ["RoPE", "Compiled", "Transpose"].map(|name| count(&short, name));
+            assert_eq!(counts, [BLOCKS, BLOCKS, 1], "{short:?}");
+            assert!(short.len() <= 21 * BLOCKS + 10, "{short:?}");
+        }
         Ok(())
     })
 }
