@@ -23,6 +23,7 @@ fn main() -> anyhow::Result<()> {
     let (mut trainer, step) = (Trainer::new()?, compile_mut(Trainer::step));
 
     let mut round = |steps: usize| -> anyhow::Result<()> {
+        anyhow::ensure!(steps > 0, "a round needs at least one step");
         let (mut seconds, mut last_loss) = (Vec::with_capacity(steps), f32::NAN);
         memory::reset_peak()?;
         for _ in 0..steps {
@@ -33,10 +34,9 @@ fn main() -> anyhow::Result<()> {
             seconds.push(start.elapsed().as_secs_f64());
         }
         Stream::current()?.synchronize()?;
-        seconds.sort_by(f64::total_cmp);
         let report = json!({
             "device": Device::current().to_string(),
-            "seconds": seconds.get(steps / 2),
+            "seconds": support::median(seconds),
             "loss": last_loss,
             "peak_bytes": memory::peak()?,
             "active_bytes": memory::active()?,

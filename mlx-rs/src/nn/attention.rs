@@ -81,13 +81,20 @@ impl MultiHeadAttention {
                 "MultiHeadAttention: {} is not [batch, positions, features]",
                 x.summary()
             );
-            projection.forward(x)?.unflatten(-1, [self.heads, -1])?.swapaxes(1, 2)
+            // With three axes, a product and its gradient would each add reshapes of their own.
+            let projected = projection.forward(&x.flatten(0, 1)?)?;
+            let [batch, positions, _] = x.dims()?;
+            let features = projected.dim(1)? / self.heads;
+            projected.reshape([batch, positions, self.heads, features])?.swapaxes(1, 2)
         };
         let q = heads(&self.query_proj, queries)?;
         let (k, v) = (heads(&self.key_proj, keys)?, heads(&self.value_proj, values)?);
         let scale = (q.dim(-1)? as f32).sqrt().recip();
         let attended = fast::scaled_dot_product_attention(&q, &k, &v, scale, mask)?;
-        self.out_proj.forward(&attended.swapaxes(1, 2)?.flatten(2, 3)?)
+        let [batch, heads, positions, features] = attended.dims()?;
+        let shape = [product(&[batch, positions])?, product(&[heads, features])?];
+        let merged = attended.swapaxes(1, 2)?.reshape(shape)?;
+        self.out_proj.forward(&merged)?.unflatten(0, [batch, positions])
     }
 }
 

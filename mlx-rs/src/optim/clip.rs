@@ -1,5 +1,7 @@
 //! Gradient clipping.
 
+use std::collections::BTreeMap;
+
 use crate::error::{Result, ensure};
 use crate::nn::widen;
 use crate::{Array, Tree, ops, tree};
@@ -38,8 +40,18 @@ fn sum_of_squares(gradients: &[Array]) -> Result<Array> {
     let joined = match gradients {
         [alone] => real(alone)?,
         _ => {
-            let rows = gradients.iter().map(|gradient| real(gradient)?.flatten(0, -1));
-            ops::concatenate(rows.collect::<Result<Vec<_>>>()?, 0)?
+            // A matrix's gradient is often transposed, and flattening each would copy each.
+            let (mut rows, mut matrices) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
+            for gradient in gradients {
+                match gradient.shape() {
+                    &[_, columns] => matrices.entry(columns).or_default().push(real(gradient)?),
+                    _ => rows.push(real(gradient)?.flatten(0, -1)?),
+                }
+            }
+            for alike in matrices.into_values() {
+                rows.push(ops::concatenate(alike, 0)?.flatten(0, -1)?);
+            }
+            ops::concatenate(rows, 0)?
         }
     };
     joined.square()?.sum(..)
