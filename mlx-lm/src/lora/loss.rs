@@ -1,95 +1,133 @@
 //! The mean loss over the tokens that some examples teach, computed a batch at a time.
 
-use mlx_rs::nn::Gradients;
-use mlx_rs::prelude::*;
+use std::collections::HashSet;
 
-use super::data::{Dataset, Example};
-use super::example::Sequence;
+use mlx_rs::prelude::*;
+use mlx_rs::transforms::Compiled;
+use mlx_rs::tree;
+
+use super::batch::{Batch, Sizes};
+use super::data::Example;
+use super::stacks::Stacking;
 use crate::decoder::Purpose;
 use crate::memory::release_freed_buffers;
 use crate::model::Model;
 
-struct Batch {
-    /// `[rows, width]`, padded on the right, where no real token can see the padding.
-    inputs: Array,
-    /// The indices into the flattened `inputs` after which `targets` are to be predicted.
-    places: Array,
-    targets: Array,
-    /// Its fraction of the targets of all batches.
-    share: f64,
+/// Each trace keeps a graph of the whole model. Batches of further shapes are not compiled.
+const MAX_TRACES: usize = 64;
+
+type Outcome = (Array, nn::Gradients);
+
+/// The stacks of adapters, and a batch.
+type Input = (Vec<Array>, Batch);
+
+/// The loss of a model as a function of its stacks of adapters.
+pub(super) struct Objective {
+    function: Function,
+    compiled: Option<Compiled<'static, Input, Outcome>>,
+    traced_shapes: HashSet<Vec<Vec<i32>>>,
+    /// Those of the model, from its first block to its last.
+    paths: Vec<String>,
+    batch_size: usize,
+    sizes: Sizes,
 }
 
-impl Batch {
-    fn new(rows: &[&Sequence], all_targets: usize) -> Result<Self> {
-        let width = rows.iter().map(|row| row.tokens.len() - 1).max().unwrap_or(0);
-        let (mut inputs, mut places, mut targets) = (Vec::new(), Vec::new(), Vec::new());
-        for Sequence { tokens, targets: ranges } in rows {
-            let start = inputs.len();
-            for index in ranges.iter().cloned().flatten() {
-                places.push((start + index - 1) as u64);
-                targets.push(tokens[index]);
-            }
-            inputs.extend_from_slice(&tokens[..tokens.len() - 1]);
-            inputs.resize(start + width, 0);
-        }
-        Ok(Self {
-            inputs: Array::from_slice(&inputs, [rows.len(), width])?,
-            places: Array::from_slice(&places, places.len())?,
-            targets: Array::from_slice(&targets, targets.len())?,
-            share: targets.len() as f64 / all_targets as f64,
-        })
-    }
+#[derive(Clone)]
+struct Function {
+    model: Model,
+    stacking: Stacking,
+    purpose: Purpose,
+}
 
-    /// Its part of the mean over all batches.
-    fn loss(&self, model: &Model, purpose: Purpose) -> Result<Array> {
-        // Logits are the largest arrays by far, so only those that count are computed.
-        let hidden = model.hidden(&self.inputs, None, purpose)?.flatten(0, 1)?;
-        let logits = model.head(&hidden.take(&self.places, 0)?)?.astype(Dtype::Float32)?;
-        fast::cross_entropy(&logits, &self.targets)?.mean(..)? * self.share
+impl Function {
+    fn call(&self, (stacks, batch): &Input) -> Result<Outcome> {
+        let mut model = self.model.clone();
+        self.stacking.fill(&mut model, stacks)?;
+        // With respect to the stacks, the gradient of each view would be as large as its stack.
+        nn::value_and_grad(&mut model, |model| batch.loss(model, self.purpose))
     }
 }
 
-/// Adds up what `loss` returns for each batch of at most `size` rows.
-fn sum_over_batches<'a>(
-    examples: impl Iterator<Item = &'a Example>,
-    size: usize,
-    mut loss: impl FnMut(Batch) -> Result<Array>,
-) -> Result<f32> {
-    let rows: Vec<_> = examples.flat_map(|example| &example.sequences).collect();
-    let all_targets = rows.iter().map(|row| row.target_count()).sum();
-    let mut total = 0.0;
-    for (index, rows) in rows.chunks(size).enumerate() {
-        if index > 0 {
+impl Objective {
+    /// With [`Sizes::Rounded`] it is compiled, if the model and the purpose allow that.
+    pub fn new(
+        model: &Model,
+        stacking: &Stacking,
+        purpose: Purpose,
+        (batch_size, sizes): (usize, Sizes),
+    ) -> Self {
+        let function = Function { model: model.clone(), stacking: stacking.clone(), purpose };
+        // A user's decoder may expect to be run for each batch.
+        let can_compile =
+            sizes == Sizes::Rounded && purpose != Purpose::Checkpointing && !model.config.is_custom;
+        let compiled = can_compile.then(|| function.clone());
+        let compiled = compiled.map(|function| compile(move |input| function.call(input)));
+        let paths = tree::flatten(model).into_iter().map(|(path, _)| path).collect();
+        Self { function, compiled, traced_shapes: HashSet::new(), paths, batch_size, sizes }
+    }
+
+    /// The loss alone, of `model` as it is.
+    pub fn mean(&self, model: &Model, examples: &[Example]) -> Result<f32> {
+        let mut total = 0.0;
+        for batch in Batch::all(model, examples.iter(), self.batch_size, self.sizes) {
+            total += f64::from(batch?.loss(model, Purpose::Generation)?.item::<f32>()?);
             release_freed_buffers()?;
         }
-        total += f64::from(loss(Batch::new(rows, all_targets)?)?.item::<f32>()?);
+        Ok(total as f32)
     }
-    Ok(total as f32)
-}
 
-pub(super) fn mean(model: &Model, data: &Dataset, batch_size: usize) -> Result<f32> {
-    let loss = |batch: Batch| batch.loss(model, Purpose::Generation);
-    sum_over_batches(data.examples.iter(), batch_size, loss)
-}
-
-pub(super) fn mean_and_gradients<'a>(
-    model: &mut Model,
-    examples: impl Iterator<Item = &'a Example>,
-    batch_size: usize,
-    purpose: Purpose,
-) -> Result<(f32, Gradients)> {
-    let mut sums = Gradients::new();
-    let loss = sum_over_batches(examples, batch_size, |batch| {
-        let (loss, gradients) = nn::value_and_grad(model, |model| batch.loss(model, purpose))?;
-        for (path, gradient) in gradients {
-            let sum = match sums.get(&path) {
-                Some(sum) => (sum + gradient)?,
-                None => gradient,
-            };
-            sums.insert(path, sum);
+    /// The loss, and its gradient for each stack. The last batch may still be running, so that the
+    /// update can follow it without a wait.
+    pub fn mean_and_gradients<'a>(
+        &mut self,
+        stacks: &[Array],
+        examples: impl Iterator<Item = &'a Example>,
+    ) -> Result<(Array, Vec<Array>)> {
+        let batches = Batch::all(&self.function.model, examples, self.batch_size, self.sizes);
+        let mut sums: Option<(Array, Vec<Array>)> = None;
+        for batch in batches.collect::<Result<Vec<_>>>()? {
+            if sums.is_some() {
+                // This frees a batch's activations before the next one makes its own.
+                eval(&sums)?;
+                release_freed_buffers()?;
+            }
+            let (loss, gradients) = self.of_batch(&(stacks.to_vec(), batch))?;
+            // MLX computes the last of these first. In any other order, a gradient that is put off
+            // keeps its block's activations alive.
+            let in_order = self.paths.iter().filter_map(|path| gradients.get(path).cloned());
+            async_eval((&in_order.collect::<Vec<_>>(), &loss))?;
+            let gradients = self.function.stacking.join(&gradients)?;
+            sums = Some(match sums {
+                None => (loss, gradients),
+                Some((total, sums)) => {
+                    let added = sums.iter().zip(gradients).map(|(sum, gradient)| sum + gradient);
+                    ((total + loss)?, added.collect::<Result<_>>()?)
+                }
+            });
         }
-        // This frees the batch's activations before the next one makes its own.
-        eval((&loss, &sums)).map(|()| loss)
-    })?;
-    Ok((loss, sums))
+        sums.ok_or_else(|| Error::other("there are no examples to learn from"))
+    }
+
+    fn of_batch(&mut self, input: &Input) -> Result<Outcome> {
+        let shapes = tree::leaves(&input.1).iter().map(|array| array.shape().to_vec()).collect();
+        let has_room =
+            self.traced_shapes.len() < MAX_TRACES || self.traced_shapes.contains(&shapes);
+        if let Some(compiled) = self.compiled.as_ref().filter(|_| has_room) {
+            self.traced_shapes.insert(shapes);
+            match compiled.call(input) {
+                Ok(outcome) => return Ok(outcome),
+                // Its graph may be too deep to trace. Any other error comes again below.
+                Err(_) => self.compiled = None,
+            }
+        }
+        self.function.call(input)
+    }
+}
+
+#[cfg(test)]
+impl Objective {
+    /// How many shapes the compiled function has served, unless there is none or it was given up.
+    pub fn traces(&self) -> Option<usize> {
+        self.compiled.as_ref().map(|_| self.traced_shapes.len())
+    }
 }

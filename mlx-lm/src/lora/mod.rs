@@ -19,12 +19,16 @@
 //! ```
 
 mod adapter;
+mod batch;
 mod data;
 mod example;
 mod fuse;
 mod loss;
 mod options;
+mod stacks;
 mod state;
+#[cfg(test)]
+mod tests;
 mod train;
 
 pub use self::adapter::load;

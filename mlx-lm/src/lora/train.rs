@@ -7,10 +7,15 @@ use std::path::Path;
 use mlx_rs::nn::lora::{self, LoraOptions};
 use mlx_rs::optim::Adam;
 use mlx_rs::prelude::*;
+use mlx_rs::transforms::CompiledMut;
 
+use super::batch::Sizes;
+use super::loss::Objective;
+use super::stacks::{Learned, Stacking};
 use super::state::{self, Progress, State};
-use super::{Dataset, TrainOptions, adapter, loss};
+use super::{Dataset, TrainOptions, adapter};
 use crate::decoder::Purpose;
+use crate::device::is_on_gpu;
 use crate::error::{ensure, error};
 use crate::memory::{Wired, release_freed_buffers};
 use crate::model::Model;
@@ -26,14 +31,25 @@ pub struct Training<'a> {
     model: &'a mut Model,
     data: &'a Dataset,
     options: TrainOptions,
-    optimizer: Adam,
+    stacking: Stacking,
+    learned: Learned,
+    objective: Objective,
+    descend: CompiledMut<'static, Learned, Vec<Array>, Array>,
     progress: Progress,
     /// The run before its latest update. An overflow shows only in the step after the one that
     /// caused it, so this is what is worth saving then.
-    fallback: Option<State>,
+    fallback: Option<Snapshot>,
     has_failed: bool,
     warnings: Vec<String>,
     _wired: Option<Wired>,
+}
+
+/// A [`State`] with its arrays still in stacks.
+#[derive(Clone)]
+struct Snapshot {
+    learned: Learned,
+    progress: Progress,
+    random_key: Array,
 }
 
 /// Gives `model` new adapters, and returns the steps that train them. Its own weights do not change.
@@ -66,7 +82,17 @@ pub fn train<'a>(
         }
     }
     let _wired = Wired::on(&Stream::current()?)?;
-    let State { optimizer, progress, .. } = state;
+    let stacking = Stacking::of(&state.model);
+    let learned = stacking.stack(&state.model, &state.optimizer)?;
+    stacking.fill(&mut state.model, &learned.stacks)?;
+    // A trace would compute a lazy weight again at every step.
+    eval(&state.model)?;
+    let purpose =
+        if options.gradient_checkpointing { Purpose::Checkpointing } else { Purpose::Training };
+    // The CPU is bound by arithmetic, to which padding would add.
+    let sizes = if is_on_gpu() { Sizes::Rounded } else { Sizes::Exact };
+    let objective = Objective::new(&state.model, &stacking, purpose, (options.batch_size, sizes));
+    let progress = state.progress;
     *model = state.model;
     model.disown_caches();
     let (fallback, has_failed) = (None, false);
@@ -74,7 +100,10 @@ pub fn train<'a>(
         model,
         data,
         options,
-        optimizer,
+        stacking,
+        learned,
+        objective,
+        descend: compile_mut(descend),
         progress,
         fallback,
         has_failed,
@@ -94,6 +123,12 @@ fn begin(base: &Model, options: &TrainOptions) -> Result<State> {
     lora::attach(&mut model, is_chosen, adapters)?;
     let optimizer = Adam::new(&model, options.learning_rate, ())?;
     Ok(State { model, optimizer, progress: Progress::default(), random_key: random::state()? })
+}
+
+/// One update. It returns the norm that the gradients had.
+fn descend(learned: &mut Learned, gradients: &Vec<Array>) -> Result<Array> {
+    let (gradients, norm) = optim::clip_grad_norm(gradients, MAX_GRADIENT_NORM)?;
+    learned.optimizer.update(&mut learned.stacks, &gradients).map(|()| norm)
 }
 
 impl Training<'_> {
@@ -126,21 +161,28 @@ impl Training<'_> {
     /// [`save`](Self::save), and also what [`resume`](TrainOptions::resume) needs. After an error,
     /// it writes the last state that gave a finite loss.
     pub fn save_state(&self, folder: impl AsRef<Path>) -> Result<()> {
-        let write = |state: &State| {
+        let write = |snapshot: Snapshot| {
+            let state = self.unstack(snapshot)?;
             adapter::save(&state.model, &self.options, folder.as_ref())?;
             state.save(folder.as_ref(), self.data, &self.options)
         };
         match &self.fallback {
-            _ if !self.has_failed => write(&self.state()?),
-            Some(fallback) => write(fallback),
+            _ if !self.has_failed => write(self.snapshot()?),
+            Some(fallback) => write(fallback.clone()),
             None => Err(error!(InvalidArgument, "the run failed before it had anything to save")),
         }
     }
 
-    fn state(&self) -> Result<State> {
-        Ok(State {
-            model: self.model.clone(),
-            optimizer: self.optimizer.clone(),
+    fn unstack(&self, Snapshot { learned, progress, random_key }: Snapshot) -> Result<State> {
+        let mut model = self.model.clone();
+        self.stacking.fill(&mut model, &learned.stacks)?;
+        let optimizer = self.stacking.unstack(&model, &learned.optimizer)?;
+        Ok(State { model, optimizer, progress, random_key })
+    }
+
+    fn snapshot(&self) -> Result<Snapshot> {
+        Ok(Snapshot {
+            learned: self.learned.clone(),
             progress: self.progress.clone(),
             random_key: random::state()?,
         })
@@ -166,7 +208,7 @@ impl Training<'_> {
     }
 
     fn update(&mut self) -> Result<f32> {
-        let (before, examples) = (self.state()?, &self.data.examples);
+        let (before, examples) = (self.snapshot()?, &self.data.examples);
         let unused = &mut self.progress.unused;
         if unused.is_empty() {
             *unused = random::permutation(examples.len(), ())?.astype(Dtype::Uint32)?.to_vec()?;
@@ -175,22 +217,23 @@ impl Training<'_> {
             unused.split_off(unused.len().saturating_sub(self.options.examples_per_step()));
         let chosen = chosen.iter().map(|&index| &examples[index as usize]);
 
-        let TrainOptions { batch_size, gradient_checkpointing, .. } = self.options;
-        let purpose = if gradient_checkpointing { Purpose::Checkpointing } else { Purpose::Graph };
-        let (loss, gradients) = loss::mean_and_gradients(self.model, chosen, batch_size, purpose)?;
-        let (gradients, norm) = optim::clip_grad_norm(&gradients, MAX_GRADIENT_NORM)?;
+        let mut next = self.learned.clone();
+        let (loss, gradients) = self.objective.mean_and_gradients(&next.stacks, chosen)?;
+        let norm = self.descend.call(&mut next, &gradients)?;
+        // The update is made before it is known to be good, so that a step waits only once.
+        eval((&loss, &norm, &next))?;
+        let loss = loss.item()?;
         check_finite(loss)?;
         check_finite(norm.item()?)?;
-        self.fallback = Some(before);
-        self.optimizer.update(&mut *self.model, &gradients)?;
-        eval((&*self.model, &self.optimizer))?;
+        self.stacking.fill(self.model, &next.stacks)?;
+        (self.fallback, self.learned) = (Some(before), next);
         self.progress.losses.push(loss);
         Ok(loss)
     }
 
     fn validate(&mut self) -> Result<()> {
         let Some(data) = &self.options.validation else { return Ok(()) };
-        let loss = loss::mean(self.model, data, self.options.batch_size)?;
+        let loss = self.objective.mean(self.model, &data.examples)?;
         check_finite(loss).map_err(|error| error.context("validation"))?;
         self.progress.validation_losses.push((self.progress.losses.len(), loss));
         Ok(())
