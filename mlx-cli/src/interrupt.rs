@@ -44,7 +44,7 @@ pub fn on_first_signal(finish: impl FnOnce() + Send + 'static) -> std::io::Resul
 
 /// Holds back a first signal until `work` returns, which it should do soon after [`is_pending`].
 /// A second one ends the process at once.
-pub fn deferring(work: impl FnOnce() -> anyhow::Result<()>) -> anyhow::Result<()> {
+pub fn deferring<T>(work: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
     STATE.store(DEFERRING, SeqCst);
     let result = work();
     let signal = STATE.swap(IMMEDIATE, SeqCst);

@@ -2,10 +2,12 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use mlx_lm::Tokenizer;
 use mlx_lm::lora::{self, DataOptions, Dataset, TrainOptions, Training};
+use mlx_rs::memory;
 use serde_json::json;
 
 use crate::model::ModelArgs;
@@ -131,13 +133,14 @@ pub fn run(args: Args) -> Result<Report> {
     }
     let mut model = args.model.load(&source)?;
     mlx_rs::random::seed(args.seed)?;
+    memory::reset_peak()?;
     let mut training = lora::train(&mut model, &data, options)?;
     training.warnings().iter().for_each(output::warn);
     if training.losses().len() == args.steps {
         // A finished run makes no step that would write its adapter.
         training.save(&args.output)?;
     }
-    interrupt::deferring(|| follow(&mut training, &args))?;
+    let step_seconds = interrupt::deferring(|| follow(&mut training, &args))?;
 
     let validations = training.validation_losses().iter();
     let validations = validations.map(|(step, loss)| json!({ "step": step, "loss": loss }));
@@ -146,19 +149,24 @@ pub fn run(args: Args) -> Result<Report> {
         "examples": data.example_count(),
         "losses": training.losses(),
         "validation_losses": Vec::from_iter(validations),
+        "step_seconds": step_seconds,
+        "peak_memory_bytes": memory::peak()?,
     });
     Ok(Report::new(json, format_args!("Wrote {folder}; use it with --adapter.")))
 }
 
-/// Makes the steps and shows their losses, until the last one or a signal.
-fn follow(training: &mut Training<'_>, args: &Args) -> Result<()> {
+/// Makes the steps and shows their losses, until the last one or a signal. It returns their times.
+fn follow(training: &mut Training<'_>, args: &Args) -> Result<Vec<f64>> {
     let (first, mut shown) = (training.losses().len() + 1, training.validation_losses().len());
     let bar = progress::steps("Training", args.steps as u64).with_position(first as u64 - 1);
     bar.reset_eta();
     let note = |text: String| bar.suspend(|| output::note(text));
+    let mut seconds = Vec::new();
     for step in first.. {
+        let started = Instant::now();
         let Some(loss) = training.next() else { break };
         let loss = loss.with_context(|| format!("step {step}"))?;
+        seconds.push(started.elapsed().as_secs_f64());
         bar.inc(1);
         let mut lines = Vec::new();
         if step == first || step.is_multiple_of(args.steps.div_ceil(10)) {
@@ -177,5 +185,5 @@ fn follow(training: &mut Training<'_>, args: &Args) -> Result<()> {
             break;
         }
     }
-    Ok(())
+    Ok(seconds)
 }

@@ -60,7 +60,13 @@ fn a_stored_run_is_resumed_and_validated_as_in_pytorch() -> Result<()> {
     let trained = fs::read(&weights)?;
     fs::remove_file(&weights)?;
     let finished = train(folder.path(), "--rank=2 --steps=5 --resume").exits(0);
-    assert_eq!((finished.json(), fs::read(&weights)?), (report, trained));
+    assert_eq!(fs::read(&weights)?, trained);
+    for key in ["adapter", "examples", "losses", "validation_losses"] {
+        assert_eq!(finished.json()[key], report[key]);
+    }
+    let timed_steps = |report: &Value| report["step_seconds"].as_array().map(Vec::len);
+    assert_eq!((timed_steps(&report), timed_steps(&finished.json())), (Some(3), Some(0)));
+    assert!(report["peak_memory_bytes"].as_u64() > Some(0));
     assert!(finished.stderr.contains("learning rate was 0.001"), "{}", finished.stderr);
     Ok(())
 }
