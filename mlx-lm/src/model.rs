@@ -12,10 +12,10 @@ use mlx_rs::tree::{self, Visitor, VisitorMut};
 
 use crate::cache::{Cache, Memory};
 use crate::config::Config;
-use crate::decoder::{Decoder, Factors, Pass, Purpose};
+use crate::decoder::{Decoder, Factors, Pass, Purpose, identity};
 use crate::error::{ensure, error};
 use crate::files::Object;
-use crate::layers::{DenseBlock, Joined, identity};
+use crate::layers::{DenseBlock, join};
 use crate::models::{self, Architecture, Built};
 
 /// How many tokens at a time a model reads again when a text passes its length threshold.
@@ -32,10 +32,8 @@ pub struct Model {
     pub(crate) memory: Arc<[Memory]>,
     pub(crate) for_mlx_lm: Arc<Object>,
     pub(crate) warnings: Vec<String>,
-    /// Groups of the decoder's layers that one product can compute.
-    pub(crate) joined: Vec<Joined>,
-    /// Those groups and the other projections, for the passes that take shortcuts.
-    factors: Option<Arc<Factors>>,
+    /// The decoder's projections, joined where they can be, for the passes that take shortcuts.
+    pub(crate) factors: Option<Arc<Factors>>,
     length_threshold: Option<i32>,
     dtype: Dtype,
     /// It changes whenever the weights may have.
@@ -55,7 +53,6 @@ impl Model {
             memory: memory.into(),
             for_mlx_lm: Arc::new(for_mlx_lm),
             warnings: Vec::new(),
-            joined: Vec::new(),
             factors: None,
             length_threshold,
             dtype: Dtype::Float32,
@@ -90,10 +87,9 @@ impl Model {
             let DenseBlock { self_attn: attention, mlp, .. } = block;
             let qkv = &mut [&mut attention.q_proj, &mut attention.k_proj, &mut attention.v_proj];
             for group in [&mut qkv[..], &mut [&mut mlp.gate_proj, &mut mlp.up_proj]] {
-                let Some(joined) = Joined::new(group)? else { continue };
+                let Some(whole) = join(group)? else { continue };
                 let layers: Vec<&Linear> = group.iter().map(|layer| &**layer).collect();
-                factors.insert(&layers, &joined.whole)?;
-                self.joined.push(joined);
+                factors.insert(&layers, &whole)?;
             }
             for layer in [&attention.o_proj, &mlp.down_proj].into_iter().filter(|it| it.is_plain())
             {
@@ -311,7 +307,7 @@ impl Tree for Model {
         self.weights_version = new_version();
         // The last vector is a norm's weight, which is never quantized or part of an adapter. A model
         // with no vector goes by its first float.
-        let (Self { decoder, dtype, joined, factors, .. }, mut is_first) = (self, true);
+        let (Self { decoder, dtype, factors, .. }, mut is_first) = (self, true);
         tree::for_each(&**decoder, |leaf| {
             let array = leaf.array();
             let counts = array.dtype().is_float() && !decoder.stays_f32(leaf.path());
@@ -322,7 +318,6 @@ impl Tree for Model {
         // A group with a replaced part is of no more use, and would keep its buffers alive.
         if let Some(factors) = factors {
             let held: HashSet<_> = tree::leaves(&**decoder).iter().map(identity).collect();
-            joined.retain(|group| group.identities().all(|part| held.contains(&part)));
             Arc::make_mut(factors).retain(|part| held.contains(&part));
         }
     }
@@ -336,7 +331,6 @@ impl Clone for Model {
             memory: Arc::clone(&self.memory),
             for_mlx_lm: Arc::clone(&self.for_mlx_lm),
             warnings: self.warnings.clone(),
-            joined: self.joined.clone(),
             factors: self.factors.clone(),
             ..*self
         }

@@ -29,8 +29,28 @@ bool is_packed_stack(const mx::array& stack) {
 // The kernels step from one matrix to the next by its size, whatever the stride.
 void guard_gathered_product(const mx::array& node) {
   for (size_t side : {0, 1}) {
-    pack_if(node, side, std::not_fn(is_packed_stack));
+    pack_if(node, side, [](auto& stack) { return !is_packed_stack(stack) || is_misaligned(stack); });
   }
+}
+
+// MLX lets cuBLAS assume that a matrix is aligned, and the product of a view then fails. Few are
+// views, so this spares the others the nodes of `pack_if`.
+void guard_product(const mx::array& node) {
+  replace_kernel(node, [product = node.primitive_ptr()](const Arrays& inputs, Arrays& outputs) {
+    if (std::ranges::none_of(inputs, is_misaligned)) {
+      return product->eval_gpu(inputs, outputs);
+    }
+    auto aligned = inputs;
+    for (auto& input : aligned) {
+      Arrays packed{packed_if(input, product->stream(), is_misaligned)};
+      if (is_unscheduled(packed[0])) {
+        packed[0].primitive().eval_gpu({input}, packed);
+        // MLX keeps a node's inputs until its kernels have run.
+        const_cast<Arrays&>(inputs).push_back(input = packed[0]);
+      }
+    }
+    product->eval_gpu(aligned, outputs);
+  });
 }
 
 // Below this many rows, MLX has a quick kernel for a product with a transposed weight.
@@ -88,10 +108,14 @@ void expand_product(const mx::array& node) {
 void guard_quantized_product(const mx::array& node, bool is_gathered) {
   if (use_own_product(node, is_gathered)) {
     return;
-  } else if (!is_gathered && is_better_expanded(node)) {
-    return expand_product(node);
   }
   auto& inputs = node.inputs();
+  for (size_t position = 0; position < inputs.size(); position++) {
+    pack_if(node, position, is_misaligned);
+  }
+  if (!is_gathered && is_better_expanded(node)) {
+    return expand_product(node);
+  }
   // No kernel takes weights, scales or biases with gaps.
   for (size_t position = 1; position < inputs.size() - (is_gathered ? 2 : 0); position++) {
     pack_if(node, position, [](const mx::array& part) {
@@ -159,6 +183,8 @@ void shim::guard_cuda(const mx::array& node, std::string_view name) {
     guard_dilated_convolution(node);
   } else if (name == "RoPE") {
     guard_rope(node);
+  } else if (is_one_of(name, {"Matmul", "AddMM"})) {
+    guard_product(node);
   } else if (name == "GatherMM") {
     guard_gathered_product(node);
   } else if (name == "QuantizedMatmul" || name == "GatherQMM") {

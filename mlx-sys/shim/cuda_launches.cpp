@@ -39,7 +39,7 @@ class CommandEncoder {
 
 namespace {
 
-constexpr int kAlignment = 16, kWorkspaceUnit = 1 << 16;
+constexpr int kWorkspaceUnit = 1 << 16;
 
 // What the caller's `launch` is given.
 struct Context {
@@ -176,7 +176,7 @@ int mlx_rs_cuda_node(
     auto all = unwrap<Arrays>(inputs);
     for (auto& input : all) {
       input = packed_if(input, stream, [](const mx::array& array) {
-        return !array.flags().row_contiguous || array.offset() % kAlignment != 0;
+        return !array.flags().row_contiguous || is_misaligned(array);
       });
     }
     if (workspace_bytes > 0) {

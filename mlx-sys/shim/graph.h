@@ -173,6 +173,11 @@ using LayoutTest = std::function<bool(const mx::array&)>;
 mx::array packed_if(const mx::array& input, mx::Stream stream, LayoutTest is_misread);
 void pack_if(const mx::array& node, size_t position, LayoutTest is_misread);
 
+// Whether a scheduled array starts where a GPU's widest loads cannot.
+inline bool is_misaligned(const mx::array& array) {
+  return array.offset() % 16 != 0;
+}
+
 // Whether two of a finished array's elements may lie at one address, other than by broadcasting.
 bool overlaps(const mx::array& array);
 

@@ -93,3 +93,28 @@ fn a_half_precision_einsum_sums_in_f32() -> Result<()> {
     assert_eq!(ops::einsum("i->", [&ones])?.item::<bf16>()?, bf16::from_f32(4096.0));
     Ok(())
 }
+
+/// A GPU's kernels expect their matrices to be aligned.
+#[test]
+fn a_matrix_may_start_at_any_element_of_its_buffer() -> Result<()> {
+    for (dtype, rows) in [(Dtype::Float16, 1), (Dtype::Float16, 10), (Dtype::Float32, 10)] {
+        let shifted = |value: f64, [rows, columns]: [i32; 2]| {
+            ops::full(rows * columns + 1, value, dtype)?.get(1..)?.reshape([rows, columns])
+        };
+        let (x, w) = (shifted(0.5, [rows, 192])?, shifted(2.0, [40, 192])?);
+        let format = ops::Quantization::affine(64, 6)?;
+        let (packed, scales, biases) = ops::quantize(&ops::full([40, 192], 2.0, dtype)?, format)?;
+        let products = [
+            x.matmul(&w.t()?)?,
+            (ops::addmm(&shifted(3.0, [rows, 40])?, &x, &w.t()?, ())? - 3.0)?,
+            ops::quantized_matmul(&x, &packed, &scales, biases.as_ref(), format)?,
+        ];
+        for product in products {
+            assert_eq!(
+                product.astype(Dtype::Float32)?.to_vec::<f32>()?,
+                vec![192.0; 40 * rows as usize]
+            );
+        }
+    }
+    Ok(())
+}

@@ -58,7 +58,7 @@ KERNEL(32 * WARPS) {
   for (int i = threadIdx.x; i < queries * HEAD_DIM; i += 32 * WARPS) {
     int line = i / HEAD_DIM, dim = i % HEAD_DIM;
     float sum, top, weight;
-    merge([&](int w) -> const Partial& { return shares[w][line]; }, WARPS, dim, sum, top, weight);
+    merge<WARPS>([&](int w) -> const Partial& { return shares[w][line]; }, WARPS, dim, sum, top, weight);
     if (args.partials) {
       size_t head = blockIdx.z * KV_HEADS + blockIdx.y;
       Partial& partial = args.partials[head * gridDim.x * 8 + (first_query + line) * args.splits + split];

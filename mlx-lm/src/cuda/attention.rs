@@ -3,7 +3,7 @@
 //! MLX would need a mask. With one it runs a token's attention as a dozen plain operations, and for a
 //! prompt it has cuDNN compile a plan for each new length.
 
-use mlx_rs::cuda::{Buffer, CHUNK, Grid, Program, Source, arguments, multiprocessors, parts, tune};
+use mlx_rs::cuda::{Buffer, CHUNK, Grid, Program, Source, arguments, multiprocessors, parts};
 use mlx_rs::{Dtype, Result};
 
 use super::rows::Bound;
@@ -12,7 +12,11 @@ const MAX_HEADS: i32 = 1 << 10;
 /// A wider head would not fit a warp's registers.
 const MAX_HEAD_DIM: i32 = 256;
 
-const WARPS: i32 = 8;
+const PROMPT_WARPS: i32 = 8;
+const SHORT_WARPS: i32 = 4;
+
+/// A block that would take more turns at a row than this shares it with idle multiprocessors.
+const MAX_UNSPLIT_TURNS: i32 = 4;
 const MAX_SPLITS: i32 = 32;
 
 macro_rules! source {
@@ -68,7 +72,9 @@ impl Heads {
         let (Self { heads, kv_heads, head_dim, scale, softcap }, spans) = (*self, rows.spans);
         let (Queries { queries, out, gates }, cap) = (queries, softcap.unwrap_or(0.0));
         let positions = if head_dim > 128 { 32 } else { 64 };
-        let warps = if spans.are_prompts { WARPS } else { tune("ATT_WARPS", WARPS) };
+        // Shared memory has no room for a prompt's keys in `f32`.
+        let is_staged = spans.are_prompts && program.dtype() != Dtype::Float32;
+        let warps = if is_staged { PROMPT_WARPS } else { SHORT_WARPS };
         let constants = [
             ("HEADS", heads),
             ("KV_HEADS", kv_heads),
@@ -85,17 +91,16 @@ impl Heads {
         };
         let (most_queries, count) = (spans.longest.saturating_mul(heads / kv_heads), spans.count());
 
-        if spans.are_prompts && program.dtype() != Dtype::Float32 {
+        if is_staged {
             let stage = positions * (16 * parts(head_dim, 64) + 5) * 16;
-            let blocks = [parts(most_queries, 16 * WARPS), kv_heads, count];
-            let grid = Grid(blocks, 32 * WARPS, 2 * stage as usize);
+            let blocks = [parts(most_queries, 16 * warps), kv_heads, count];
+            let grid = Grid(blocks, 32 * warps, 2 * stage as usize);
             return launch(program, &PROMPTS, grid, Buffer::NULL, 1);
         }
-        // A long row is split among idle multiprocessors, if that saves more than joining costs.
         let (tiles, turns) = (parts(most_queries, 8), parts(rows.most_seen, 16 * warps));
-        let idle = tune("ATT_FILL", 1) * multiprocessors() / tiles.saturating_mul(kv_heads * count);
+        let idle = 2 * multiprocessors() / tiles.saturating_mul(kv_heads * count);
         let splits =
-            if turns > tune("UNSPLIT", 4) { idle.clamp(1, turns.min(MAX_SPLITS)) } else { 1 };
+            if turns > MAX_UNSPLIT_TURNS { idle.clamp(1, turns.min(MAX_SPLITS)) } else { 1 };
         let partial = head_dim + 2;
         let shared = (warps * 8 * partial) as usize * size_of::<f32>();
         let grid = Grid([tiles * splits, kv_heads, count], 32 * warps, shared);

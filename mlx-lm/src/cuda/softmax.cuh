@@ -70,16 +70,26 @@ struct Visible {
   }
 };
 
-// Joins partial results for one feature.
-template <class Parts>
+// Joins partial results for one feature, reading BATCH of them at a time.
+template <int BATCH, class Parts>
 inline void merge(Parts part, int count, int dim, float& sum, float& top, float& weight) {
   sum = weight = 0, top = LOWEST_SCORE;
-#pragma unroll 8
-  for (int i = 0; i < count; i++) top = fmaxf(top, part(i).top);
-#pragma unroll 8
-  for (int i = 0; i < count; i++) {
-    float factor = power_of_two(part(i).top - top);
-    sum += factor * part(i).sums[dim], weight += factor * part(i).weight;
+  for (int first = 0; first < count; first += BATCH) {
+    float sums[BATCH], tops[BATCH], weights[BATCH], best = top;
+#pragma unroll
+    for (int i = 0; i < BATCH; i++) {
+      const Partial& partial = part(min(first + i, count - 1));
+      sums[i] = partial.sums[dim], tops[i] = partial.top, weights[i] = partial.weight;
+    }
+#pragma unroll
+    for (int i = 0; i < BATCH; i++) best = fmaxf(best, tops[i]);
+    float factor = power_of_two(top - best);
+    sum *= factor, weight *= factor, top = best;
+#pragma unroll
+    for (int i = 0; i < BATCH; i++) {
+      factor = first + i < count ? power_of_two(tops[i] - best) : 0;
+      sum += factor * sums[i], weight += factor * weights[i];
+    }
   }
 }
 

@@ -15,7 +15,7 @@ pub(crate) struct Factors(HashMap<usize, Factor>);
 /// One matrix for one or more layers with the same input. Their outputs come end to end.
 #[derive(Clone)]
 pub(crate) struct Factor {
-    whole: Linear,
+    pub whole: Linear,
     /// A quantized matrix has none.
     transposed: Option<Array>,
     /// The layers' own arrays. Holding them keeps their identities from being used again.
@@ -41,6 +41,11 @@ impl Factors {
         let factor = self.0.get(&identity(arrays_of(layers).next()?))?;
         let is_current = factor.parts.iter().map(identity).eq(arrays_of(layers).map(identity));
         (is_current && layers.iter().all(|layer| layer.is_plain())).then_some(factor)
+    }
+
+    #[cfg(test)]
+    pub fn len(&self) -> usize {
+        self.0.len()
     }
 
     /// Drops the factors that have a part whose identity is not `held`.

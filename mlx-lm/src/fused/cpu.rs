@@ -58,7 +58,7 @@ fn parameters(block: BlockRecipe<'_>) -> Result<Option<Vec<Array>>> {
         input_norms: [first_norm, second_norm],
         mixer:
             MixerRecipe::Attention(AttentionRecipe {
-                qkv: [query, key, value],
+                qkv,
                 output,
                 norms: [query_norm, key_norm],
                 rope: Some(rope),
@@ -86,6 +86,7 @@ fn parameters(block: BlockRecipe<'_>) -> Result<Option<Vec<Array>>> {
 
     let mut arrays = Vec::from(norms.map(|norm| norm.map(RmsNorm::weight)));
     arrays.push(rope.freqs());
+    let [query, key, value] = qkv.map(Matrix::of_plain);
     for Matrix { weight, bias } in [query, key, value, output, gate, up, down] {
         arrays.extend(match weight {
             Weight::Dense(weight) => [Some(weight), None, None, bias],

@@ -8,7 +8,7 @@ mod past;
 #[cfg(test)]
 mod tests;
 
-use mlx_rs::{Array, Result};
+use mlx_rs::{Array, Result, compare};
 
 use self::cpu::CpuPlan;
 pub(crate) use self::cuda::CudaPlan;
@@ -60,8 +60,9 @@ impl<'a> FusedStep<'a> {
 
     fn on_cuda(&mut self, tokens: &Array, cache: &mut Cache, picks: bool) -> Result<Option<Array>> {
         let (model, [rows, count]) = (self.model, tokens.dims()?);
-        let Some(plan) = self.cuda().filter(|plan| plan.takes(tokens.size()) && !cache.is_wide)
-        else {
+        // A fused pass has no taps.
+        let is_plain = !cache.is_wide && !compare::is_recording();
+        let Some(plan) = self.cuda().filter(|plan| plan.takes(tokens.size()) && is_plain) else {
             return Ok(None);
         };
         model.open(cache, rows)?;

@@ -44,13 +44,15 @@ impl DenseBlock {
 }
 
 impl Block for DenseBlock {
+    const TAKES_FLAT_TOKENS: bool = true;
+
     fn memory(&self) -> Memory {
         self.self_attn.memory()
     }
 
     fn forward(&self, x: &Array, pass: &mut Pass<'_>) -> Result<Array> {
         // With more than two axes, each product and each of its gradients adds two reshapes.
-        let (shape, x) = (x.shape(), x.flatten(0, 1)?);
+        let (shape, x) = (x.shape(), x.flatten(0, -2)?);
         let Self { self_attn, post_attention_layernorm: second_norm, mlp, .. } = self;
         let mixed = self_attn.mix(&self.input_layernorm.forward(&x)?, pass)?;
         let Some(sandwich) = &self.sandwich else {

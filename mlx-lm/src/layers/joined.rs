@@ -4,57 +4,35 @@ use mlx_rs::nn::{Linear, Weight};
 use mlx_rs::prelude::*;
 use mlx_rs::tree;
 
-use super::identity;
-
 /// cuBLAS expects a matrix to start at a multiple of this many bytes.
 pub(crate) const ALIGNMENT: usize = 256;
 
-/// The layer that computes the outputs of several others, whose arrays are views of its own.
-#[derive(Clone)]
-pub(crate) struct Joined {
-    pub whole: Linear,
-    /// The views, in the order of the layers and then of their leaves.
-    parts: Vec<Array>,
-}
-
-impl Joined {
-    /// Moves the layers' arrays into common buffers. It is `None` if they differ in more than their
-    /// number of outputs.
-    pub fn new(layers: &mut [&mut Linear]) -> Result<Option<Self>> {
-        let leaves: Vec<_> = layers.iter().map(|layer| tree::leaves(&**layer)).collect();
-        let can_join = layers.iter().all(|layer| layer.is_plain() && is_like(layer, layers[0]))
-            && leaves.iter().flatten().all(|leaf| leaf.nbytes().is_multiple_of(ALIGNMENT));
-        if !can_join {
-            return Ok(None);
-        }
-        let join = |leaf: usize| ops::concatenate(leaves.iter().map(|own| &own[leaf]), 0);
-        let wholes = (0..leaves[0].len()).map(join).collect::<Result<Vec<_>>>()?;
-        let (mut parts, mut start) = (Vec::new(), 0);
-        for own in &leaves {
-            let rows = start..start + own[0].dim(0)?;
-            start = rows.end;
-            for whole in &wholes {
-                parts.push(whole.get(rows.clone())?);
-            }
-        }
-        eval(&parts)?;
-        for (layer, own) in layers.iter_mut().zip(parts.chunks(wholes.len())) {
-            tree::set_leaves(&mut **layer, own.to_vec())?;
-        }
-        let mut whole = layers[0].clone();
-        tree::set_leaves(&mut whole, wholes)?;
-        Ok(Some(Self { whole, parts }))
+/// Moves the layers' arrays into common buffers, and gives the layer that computes all their outputs.
+/// It is `None` if they differ in more than their number of outputs.
+pub(crate) fn join(layers: &mut [&mut Linear]) -> Result<Option<Linear>> {
+    let leaves: Vec<_> = layers.iter().map(|layer| tree::leaves(&**layer)).collect();
+    let can_join = layers.iter().all(|layer| layer.is_plain() && is_like(layer, layers[0]))
+        && leaves.iter().flatten().all(|leaf| leaf.nbytes().is_multiple_of(ALIGNMENT));
+    if !can_join {
+        return Ok(None);
     }
-
-    /// Whether it was made from exactly these arrays.
-    pub fn has_parts(&self, arrays: &[Array]) -> bool {
-        self.identities().eq(arrays.iter().map(identity))
+    let join = |leaf: usize| ops::concatenate(leaves.iter().map(|own| &own[leaf]), 0);
+    let wholes = (0..leaves[0].len()).map(join).collect::<Result<Vec<_>>>()?;
+    let (mut parts, mut start) = (Vec::new(), 0);
+    for own in &leaves {
+        let rows = start..start + own[0].dim(0)?;
+        start = rows.end;
+        for whole in &wholes {
+            parts.push(whole.get(rows.clone())?);
+        }
     }
-
-    /// The [`identity`] of each view.
-    pub fn identities(&self) -> impl Iterator<Item = usize> {
-        self.parts.iter().map(identity)
+    eval(&parts)?;
+    for (layer, own) in layers.iter_mut().zip(parts.chunks(wholes.len())) {
+        tree::set_leaves(&mut **layer, own.to_vec())?;
     }
+    let mut whole = layers[0].clone();
+    tree::set_leaves(&mut whole, wholes)?;
+    Ok(Some(whole))
 }
 
 fn is_like(a: &Linear, b: &Linear) -> bool {

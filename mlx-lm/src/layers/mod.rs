@@ -29,7 +29,7 @@ pub(crate) use self::delta_net::DeltaNet;
 pub(crate) use self::dense::DenseBlock;
 pub(crate) use self::experts::{Experts, stack_experts, top_k};
 pub(crate) use self::grouped_router::GroupedRouter;
-pub(crate) use self::joined::{ALIGNMENT, Joined};
+pub(crate) use self::joined::{ALIGNMENT, join};
 pub(crate) use self::latent::LatentAttention;
 pub(crate) use self::long_rope::LongRope;
 pub(crate) use self::mamba::Mamba;
@@ -40,7 +40,6 @@ pub(crate) use self::sharing_attention::{Heads, SharingAttention};
 pub(crate) use self::short_conv::ShortConv;
 pub(crate) use self::side_experts::SideExperts;
 pub(crate) use self::transformer::{Block, Transformer};
-pub(crate) use crate::decoder::identity;
 
 #[derive(Clone, Debug, Tree)]
 pub(crate) struct Norm {

@@ -35,7 +35,8 @@ pub(crate) enum MixerRecipe<'a> {
 
 /// The model's `Memory` has the window.
 pub(crate) struct AttentionRecipe<'a> {
-    pub qkv: [Matrix<'a>; 3],
+    /// They have no adapter.
+    pub qkv: [&'a Linear; 3],
     pub output: Matrix<'a>,
     /// Of the queries and of the keys.
     pub norms: [Option<&'a Norm>; 2],
@@ -98,7 +99,11 @@ pub(crate) struct Matrix<'a> {
 
 impl<'a> Matrix<'a> {
     pub fn of(layer: &'a Linear) -> Option<Self> {
-        layer.is_plain().then(|| Self { weight: layer.weight(), bias: layer.bias() })
+        layer.is_plain().then(|| Self::of_plain(layer))
+    }
+
+    pub fn of_plain(layer: &'a Linear) -> Self {
+        Self { weight: layer.weight(), bias: layer.bias() }
     }
 
     fn of_experts(layer: &'a SwitchLinear) -> Option<Self> {
@@ -172,7 +177,7 @@ impl Attention {
             window: _,
         } = self;
         Some(AttentionRecipe {
-            qkv: [Matrix::of(q_proj)?, Matrix::of(k_proj)?, Matrix::of(v_proj)?],
+            qkv: Some([q_proj, k_proj, v_proj]).filter(|all| all.iter().all(|it| it.is_plain()))?,
             output: Matrix::of(o_proj)?,
             norms: [q_norm.as_ref(), k_norm.as_ref()],
             rope: rope.as_ref(),

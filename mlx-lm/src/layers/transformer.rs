@@ -2,6 +2,7 @@
 
 use std::panic::{RefUnwindSafe, UnwindSafe};
 
+use mlx_rs::compare;
 use mlx_rs::io::{Checkpoint, Weights};
 use mlx_rs::nn::{Embedding, Linear};
 use mlx_rs::prelude::*;
@@ -21,6 +22,9 @@ pub(crate) trait Block:
 
     /// The path of a head that is not tied to the embedding.
     const HEAD: &str = "lm_head";
+
+    /// Whether `forward` also takes its tokens along one axis.
+    const TAKES_FLAT_TOKENS: bool = false;
 
     fn memory(&self) -> Memory;
 
@@ -101,7 +105,12 @@ impl<B: Block> Decoder for Transformer<B> {
     }
 
     fn layers(&self, x: Array, pass: &mut Pass<'_>) -> Result<Array> {
-        self.layers.iter().try_fold(x, |x, block| pass.block(block, x, B::forward))
+        // That spares each block two reshapes, but a tap must see the rows.
+        let is_flat = B::TAKES_FLAT_TOKENS && pass.takes_shortcuts() && !compare::is_recording();
+        let input = if is_flat { x.flatten(0, 1)? } else { x.clone() };
+        let output =
+            self.layers.iter().try_fold(input, |x, block| pass.block(block, x, B::forward))?;
+        if is_flat { output.reshape(x.shape()) } else { Ok(output) }
     }
 
     fn norm(&self, x: &Array) -> Result<Array> {

@@ -63,8 +63,7 @@ pub use metrics::Metrics;
 pub use options::{CompareOptions, Tolerance};
 pub use report::{Comparison, Report};
 pub use side::Comparable;
-pub(crate) use taps::is_recording;
-pub use taps::{Activations, record, tap, tap_scope, tapped};
+pub use taps::{Activations, is_recording, record, tap, tap_scope, tapped};
 
 use crate::error::{Result, ensure};
 

@@ -87,7 +87,8 @@ fn keep(name: String, array: Array, returns_array: bool) -> Array {
     })
 }
 
-pub(crate) fn is_recording() -> bool {
+#[doc(hidden)]
+pub fn is_recording() -> bool {
     LISTENING.get()
 }
 

@@ -25,13 +25,6 @@ inline void wait_for_last_kernel() {
 #endif
 }
 
-// Starts to bring memory into the L2 cache. Both arguments are multiples of 16.
-inline void prefetch(const void* from, int bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-#endif
-}
-
 // `T` is the program's float type, and a `Pair` is two of them.
 #if IS_F32
 

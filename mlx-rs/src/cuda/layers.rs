@@ -49,7 +49,7 @@ fn product(inputs: &[Array]) -> Result<Vec<Array>> {
         _ => return Ok(Vec::new()),
     };
     let (x, out) = (program.input(x)?, program.output(&[tokens, matrix.rows()], dtype));
-    program.product(&matrix, Input { x, tokens, routes }, out, matrix.rows())?;
+    program.product(&matrix, Input { x, tokens, routes, norm: None }, out, matrix.rows())?;
     // SAFETY: `x` has rows of the matrix's width. MLX gave the two arrays of indices one shape, and
     // they were clamped when its node was built.
     unsafe { program.finish() }

@@ -80,6 +80,12 @@ impl<'a> Matrix<'a> {
         self.columns
     }
 
+    /// The packets of a row, and the logarithm of those of a group.
+    pub(super) fn packets(&self) -> (i32, i32) {
+        let each = if self.bits == 0 { CHUNK } else { 128 / self.bits };
+        (self.columns / each, (self.group_size / each).ilog2() as i32)
+    }
+
     pub(super) fn has_bias(&self) -> bool {
         self.arrays[3].is_some()
     }

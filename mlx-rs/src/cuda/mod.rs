@@ -6,6 +6,7 @@
 
 mod layers;
 mod matrix;
+mod matvec;
 mod product;
 mod program;
 mod routes;
@@ -15,7 +16,7 @@ use std::sync::LazyLock;
 
 pub(crate) use self::layers::replace_products;
 pub use self::matrix::Matrix;
-pub use self::product::{Gate, Input};
+pub use self::product::{Gate, Input, Norm};
 pub use self::program::{Argument, Buffer, Grid, Program, Source};
 pub use self::routes::{MAX_EXPERTS, Routes, Sources};
 pub use crate::__cuda_arguments as arguments;
@@ -57,9 +58,4 @@ pub fn multiprocessors() -> i32 {
 /// How many parts of size `each` it takes to cover `all`.
 pub fn parts(all: i32, each: i32) -> i32 {
     (all as u32).div_ceil(each as u32) as i32
-}
-
-pub static TUNING: parking_lot::RwLock<Vec<(String, i32)>> = parking_lot::RwLock::new(Vec::new());
-pub fn tune(name: &str, default: i32) -> i32 {
-    TUNING.read().iter().find(|(own, _)| own == name).map_or(default, |it| it.1)
 }

@@ -7,15 +7,6 @@
 //   ROUTED  whether each token has an expert of its own
 //   DEPTH   how many packets of each row a lane requests at a time
 
-#if BITS
-struct alignas(16) Packet {
-  unsigned words[4];
-};
-#else
-using Packet = Chunk;
-#endif
-
-constexpr int PACKET_CHUNKS = BITS ? 16 / (BITS + !BITS) : 1;
 constexpr int HALF_ROWS = 8 * ROW_TILES, TOKENS = 8 * TOKEN_TILES;
 // Two sums in turn keep a lone tile from waiting on each product.
 constexpr int TURNS = ROW_TILES * TOKEN_TILES == 1 ? 2 : 1;
@@ -28,7 +19,6 @@ struct Run {
 struct Args {
   Matrix upper, lower;             // the same, without a GATE
   Int rows, packets, group_shift;  // a row's packets, and the logarithm of a group's
-  Int prefetched_packets;
   const Chunk* x;
   Int tokens;
   T* out;
@@ -39,37 +29,6 @@ struct Args {
   const unsigned* sources;  // each token's row of `x`; null if `copies` tokens in turn share one
   Int copies;
 };
-
-struct Piece {
-  Packet packet;
-  T scale, bias;
-
-  Chunk chunk(int i) const {
-#if BITS
-    return unpack(packet.words + i * (BITS / 4), scale, bias);
-#else
-    return packet;
-#endif
-  }
-};
-
-// These loads are volatile so that they stay ahead of the wait for the last kernel.
-inline Piece load(const Matrix& matrix, unsigned at, int group_shift) {
-  Piece piece;
-  const uint4* from = reinterpret_cast<const uint4*>(static_cast<const Packet*>(matrix.weights) + at);
-  uint4* to = reinterpret_cast<uint4*>(&piece.packet);
-#pragma unroll
-  for (int i = 0; i < sizeof(Packet) / sizeof(uint4); i++) {
-    asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(to[i].x), "=r"(to[i].y), "=r"(to[i].z), "=r"(to[i].w)
-                 : "l"(from + i));
-  }
-  if (BITS) {
-    piece.scale = __ldg(matrix.scales + (at >> group_shift));
-    piece.bias = __ldg(matrix.biases + (at >> group_shift));
-  }
-  return piece;
-}
 
 inline Run find_run(const Args& args) {
   int index = blockIdx.y;
@@ -113,13 +72,6 @@ KERNEL(MAX_THREADS, MIN_BLOCKS) {
   };
   int first = 4 * DEPTH * warp, stride = 4 * DEPTH * warps;
   request(first);
-  // The memory is kept busy with the rest of these rows while the kernels before this one finish.
-  if (threadIdx.x < 2 * HALF_ROWS && args.prefetched_packets > 0) {
-    int half = threadIdx.x / HALF_ROWS;
-    unsigned at = row_of(args, run, half, threadIdx.x % HALF_ROWS) * args.packets + stride;
-    prefetch(static_cast<const Packet*>((half ? args.lower : args.upper).weights) + at,
-             args.prefetched_packets * sizeof(Packet));
-  }
   if (!ROUTED) wait_for_last_kernel();
 
   const Chunk* x[TOKEN_TILES];

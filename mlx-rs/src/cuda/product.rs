@@ -1,11 +1,15 @@
-//! Matrix products: ours for a few tokens and for experts, and cuBLAS's for many tokens.
+//! Matrix products: ours for few tokens and for experts, and cuBLAS's for many tokens.
 
 use super::{
     Buffer, CHUNK, Grid, Matrix, Program, Routes, Source, Sources, arguments, multiprocessors,
-    parts, tune,
+    parts,
 };
 use crate::error::Result;
 use crate::ffi::cuda::Gemm;
+
+/// For more tokens cuBLAS is quicker, even with the time that it takes to expand the weight.
+const MAX_DENSE_TOKENS: i32 = 32;
+const MAX_QUANTIZED_TOKENS: i32 = 96;
 
 /// The most of a quantized weight that is expanded for cuBLAS at a time.
 const MAX_EXPANDED_BYTES: usize = 128 << 20;
@@ -32,27 +36,34 @@ pub struct Input {
     pub tokens: i32,
     /// It is there if, and only if, the matrix has experts.
     pub routes: Option<(Routes, Sources)>,
+    /// It is only for a [lone token](Program::is_lone).
+    pub norm: Option<Norm>,
+}
+
+/// An RMS norm, whose gain is `offset` plus what is stored.
+#[derive(Clone, Copy)]
+pub struct Norm {
+    pub gain: Buffer,
+    pub offset: f32,
+    pub eps: f32,
 }
 
 impl Input {
     pub fn new(x: Buffer, tokens: i32) -> Self {
-        Self { x, tokens, routes: None }
+        Self { x, tokens, routes: None, norm: None }
     }
 
-    /// cuBLAS is quicker from a number of tokens that is higher if it needs the weight expanded.
     fn suits_cublas(&self, matrix: &Matrix<'_>) -> bool {
-        let most = if matrix.bits == 0 { tune("DENSE_MOST", 16) } else { tune("PACKED_MOST", 64) };
+        let most = if matrix.bits == 0 { MAX_DENSE_TOKENS } else { MAX_QUANTIZED_TOKENS };
         self.routes.is_none() && self.tokens > most
     }
 }
 
-/// How the work of our kernel is divided.
+/// How the work of our kernel is divided. These were the quickest on an H100.
 struct Tiling {
     row_tiles: i32,
     token_tiles: i32,
-    depth: i32,
     max_warps: i32,
-    min_blocks: i32,
 }
 
 impl Tiling {
@@ -60,22 +71,12 @@ impl Tiling {
     fn new(matrix: &Matrix<'_>, rows: i32, run_length: i32, runs: i32) -> Self {
         let token_tiles = (parts(run_length, 8) as u32).next_power_of_two() as i32;
         let tiles = parts(rows, 16).saturating_mul(runs);
-        let is_packed = matrix.bits > 0;
-        // Each block reads all of its tokens, so more tokens call for more rows to share them.
-        let wanted = match (token_tiles, is_packed) {
-            (1, _) if run_length <= 2 => tune("RT0", 1),
-            (1, _) => tune("RT1", if is_packed { 2 } else { 1 }),
-            _ => tune("RT4", 2),
-        };
-        let fills = |row_tiles: &i32| tiles / row_tiles >= multiprocessors() * tune("FILL", 9) / 10;
-        let row_tiles = [4, 2].into_iter().filter(|&it| it <= wanted).find(fills).unwrap_or(1);
-        let is_sparse = tiles / row_tiles <= tune("SPARSE", 1) * multiprocessors();
-        let max_warps =
-            if is_sparse && token_tiles == 1 { tune("WARPS_FEW", 16) } else { tune("WARPS", 8) };
-        let depth = (tune("DEPTH", 4) / row_tiles).max(tune("MIN_DEPTH", 2));
-        let min_blocks =
-            if token_tiles * row_tiles == 1 { (tune("OCC", 24) / max_warps).max(1) } else { 1 };
-        Self { row_tiles, token_tiles, depth, max_warps, min_blocks }
+        // Each block reads all of its tokens. Where they outweigh its weights, more rows share them.
+        let has_much_input = run_length > if matrix.bits == 0 { 8 } else { 2 };
+        let row_tiles =
+            if has_much_input && tiles / 2 >= multiprocessors() * 9 / 10 { 2 } else { 1 };
+        let is_alone = token_tiles == 1 && tiles / row_tiles <= multiprocessors();
+        Self { row_tiles, token_tiles, max_warps: if is_alone { 16 } else { 8 } }
     }
 }
 
@@ -88,7 +89,9 @@ impl Program {
         out: Buffer,
         out_stride: i32,
     ) -> Result<()> {
-        if input.suits_cublas(matrix) {
+        if self.suits_matvec(matrix, &input) {
+            self.matvec(matrix, None, input, out, false)
+        } else if input.suits_cublas(matrix) {
             self.scope(|program| program.cublas_product(matrix, input, out, out_stride))
         } else {
             self.own_product(matrix, None, input, out, out_stride)
@@ -113,7 +116,12 @@ impl Program {
             (gate.rows(), (gate.bits, gate.group_size) == (up.bits, up.group_size));
         if is_alike && !input.suits_cublas(gate) {
             let out = self.scratch(&[input.tokens, rows]);
-            return self.own_product(gate, Some((activation, up)), input, out, rows).map(|()| out);
+            let gated = Some((activation, up));
+            match self.suits_matvec(gate, &input) {
+                true => self.matvec(gate, gated, input, out, false)?,
+                false => self.own_product(gate, gated, input, out, rows)?,
+            }
+            return Ok(out);
         }
         let gates = self.project(gate, input)?;
         self.scope(|program| {
@@ -132,7 +140,7 @@ impl Program {
         &mut self,
         matrix: &Matrix<'_>,
         gated: Option<(Gate, &Matrix<'_>)>,
-        Input { x, tokens, routes }: Input,
+        Input { x, tokens, routes, .. }: Input,
         out: Buffer,
         out_stride: i32,
     ) -> Result<()> {
@@ -142,22 +150,15 @@ impl Program {
             Some((routes, _)) => (routes.run_length, routes.run_count, routes.buffers),
             None => (tokens.min(32), parts(tokens, 32), [Buffer::NULL; 3]),
         };
-        let (sources, copies) = match routes {
-            Some((_, Sources::Listed(sources))) => (sources, 1),
-            Some((_, Sources::Shared(copies))) => (Buffer::NULL, copies),
-            None => (Buffer::NULL, 1),
-        };
+        let (sources, copies) = Sources::arguments(routes.map(|(_, sources)| sources));
         let (rows, all_rows) = (matrix.rows(), matrix.rows() << i32::from(gated.is_some()));
-        let Tiling { row_tiles, token_tiles, depth, max_warps, min_blocks } =
+        let Tiling { row_tiles, token_tiles, max_warps } =
             Tiling::new(matrix, all_rows, run_length, runs);
 
-        let per_packet = if matrix.bits == 0 { CHUNK } else { 128 / matrix.bits };
-        let (packets, shift) =
-            (matrix.columns() / per_packet, (matrix.group_size / per_packet).ilog2());
+        let ((packets, shift), depth) = (matrix.packets(), 4 / row_tiles);
         // Every warp gets about as many turns.
         let turns = parts(packets, 4 * depth);
         let warps = parts(turns, parts(turns, max_warps));
-        let prefetched = (packets - 4 * depth * warps).clamp(0, tune("PREFETCH", 256));
         let shared = warps * 8 * token_tiles * (16 * row_tiles + 4);
         let constants = [
             ("BITS", matrix.bits),
@@ -167,7 +168,7 @@ impl Program {
             ("TOKEN_TILES", token_tiles),
             ("DEPTH", depth),
             ("MAX_THREADS", 32 * max_warps),
-            ("MIN_BLOCKS", min_blocks),
+            ("MIN_BLOCKS", if row_tiles * token_tiles == 1 { 16 / max_warps } else { 1 }),
         ];
         let blocks = [parts(all_rows, 16 * row_tiles), runs, 1];
         let ([a, b, c, d], [e, f, g, h]) = (upper, lower);
@@ -176,27 +177,8 @@ impl Program {
             &constants,
             Grid(blocks, 32 * warps, shared as usize * size_of::<f32>()),
             &arguments![
-                a,
-                b,
-                c,
-                d,
-                e,
-                f,
-                g,
-                h,
-                rows,
-                packets,
-                shift as i32,
-                prefetched,
-                x,
-                tokens,
-                out,
-                out_stride,
-                experts,
-                run_list,
-                order,
-                sources,
-                copies
+                a, b, c, d, e, f, g, h, rows, packets, shift, x, tokens, out, out_stride, experts,
+                run_list, order, sources, copies
             ],
         )
     }

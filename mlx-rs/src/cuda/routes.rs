@@ -30,6 +30,16 @@ pub enum Sources {
     Listed(Buffer),
 }
 
+impl Sources {
+    /// The kernels' `sources` and `copies`.
+    pub(super) fn arguments(sources: Option<Self>) -> (Buffer, i32) {
+        match sources.unwrap_or(Self::Shared(1)) {
+            Self::Listed(sources) => (sources, 1),
+            Self::Shared(copies) => (Buffer::NULL, copies),
+        }
+    }
+}
+
 impl Program {
     /// `experts` has a `u32` below `count` for each token.
     pub fn routes(&mut self, experts: Buffer, count: i32, tokens: i32) -> Result<Routes> {

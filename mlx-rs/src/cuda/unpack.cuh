@@ -52,3 +52,45 @@ inline Chunk unpack(const unsigned* words, T scale, T bias) {
   return narrow(wide);
 #endif
 }
+
+// What a lane loads of a row at a time.
+#if BITS
+struct alignas(16) Packet {
+  unsigned words[4];
+};
+#else
+using Packet = Chunk;
+#endif
+
+constexpr int PACKET_CHUNKS = BITS ? 16 / (BITS + !BITS) : 1;
+
+struct Piece {
+  Packet packet;
+  T scale, bias;
+
+  Chunk chunk(int i) const {
+#if BITS
+    return unpack(packet.words + i * (BITS / 4), scale, bias);
+#else
+    return packet;
+#endif
+  }
+};
+
+// These loads are volatile so that they stay ahead of the wait for the last kernel.
+inline Piece load(const Matrix& matrix, unsigned at, int group_shift) {
+  Piece piece;
+  const uint4* from = reinterpret_cast<const uint4*>(static_cast<const Packet*>(matrix.weights) + at);
+  uint4* to = reinterpret_cast<uint4*>(&piece.packet);
+#pragma unroll
+  for (int i = 0; i < sizeof(Packet) / sizeof(uint4); i++) {
+    asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(to[i].x), "=r"(to[i].y), "=r"(to[i].z), "=r"(to[i].w)
+                 : "l"(from + i));
+  }
+  if (BITS) {
+    piece.scale = __ldg(matrix.scales + (at >> group_shift));
+    piece.bias = __ldg(matrix.biases + (at >> group_shift));
+  }
+  return piece;
+}

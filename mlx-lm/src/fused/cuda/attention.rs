@@ -1,11 +1,11 @@
 //! An attention layer.
 
-use mlx_rs::cuda::{Buffer, Grid, Input, Matrix, Program, Source, arguments, parts};
+use mlx_rs::cuda::{Grid, Input, Matrix, Program, Source, arguments, parts};
 use mlx_rs::nn::Rope;
-use mlx_rs::{Array, Dtype, Result, tree};
+use mlx_rs::{Dtype, Result};
 
 use super::Format;
-use super::norm::Norm;
+use super::norm::{Norm, Output};
 use crate::cache::{Part, no_keys};
 use crate::cuda::{Heads, Queries, Spans, is};
 use crate::layers::recipe::{self, AttentionRecipe};
@@ -42,7 +42,8 @@ impl<'a> Attention<'a> {
             is_gated,
             turning_gain,
         } = recipe;
-        let [query, key, value] = qkv.map(|layer| format.matrix(layer, format.hidden));
+        let matrix = |layer| format.matrix(recipe::Matrix::of_plain(layer), format.hidden);
+        let [query, key, value] = qkv.map(matrix);
         let (apart, query_dim) = ([query?, key?, value?], head_dim << i32::from(is_gated));
         let (heads, kv_heads) = (apart[0].rows() / query_dim, apart[1].rows() / head_dim);
         let rows = [heads * query_dim, kv_heads * head_dim, kv_heads * head_dim];
@@ -59,7 +60,7 @@ impl<'a> Attention<'a> {
         let [query_norm, key_norm] = norms.map(|norm| {
             norm.map_or(Some(None), |norm| Norm::new(norm, head_dim, format.dtype).map(Some))
         });
-        let whole = joined(model, &qkv).and_then(|layer| format.matrix(layer, format.hidden));
+        let whole = model.factors.as_ref().and_then(|factors| matrix(&factors.find(&qkv)?.whole));
         fits.then_some(Self {
             heads,
             qkv: whole.map_or_else(|| apart.into(), |whole| vec![whole]),
@@ -78,7 +79,7 @@ impl<'a> Attention<'a> {
         input: Input,
         spans: &[(Spans, &Part<'_>)],
         block: usize,
-    ) -> Result<Buffer> {
+    ) -> Result<Output<'_>> {
         let (Heads { heads, kv_heads, head_dim, .. }, bytes) = (self.heads, program.dtype().size());
         let width = self.qkv.iter().map(Matrix::rows).sum();
         let [qkv, queries, out] = [width, heads * head_dim, heads * head_dim]
@@ -119,14 +120,6 @@ impl<'a> Attention<'a> {
             program.launch(&ROTATE, &constants, Grid(blocks, 32 * WARPS, 0), &all)?;
             self.heads.attend(program, &rows, Queries { queries, out, gates })?;
         }
-        program.project(&self.output, Input::new(out, input.tokens))
+        Ok(Output::Product(&self.output, Input::new(out, input.tokens)))
     }
-}
-
-/// The layer whose weight is those of `layers` end to end, if the model has one.
-fn joined<'a>(model: &'a Model, layers: &[recipe::Matrix<'_>]) -> Option<recipe::Matrix<'a>> {
-    let own =
-        |layer: &recipe::Matrix<'_>| tree::leaves(&(layer.weight.clone(), layer.bias.cloned()));
-    let arrays: Vec<Array> = layers.iter().flat_map(own).collect();
-    recipe::Matrix::of(&model.joined.iter().find(|joined| joined.has_parts(&arrays))?.whole)
 }

@@ -4,7 +4,7 @@ use mlx_rs::cuda::{Buffer, CHUNK, Grid, Input, Matrix, Program, Source, argument
 use mlx_rs::{Array, Dtype, Result};
 
 use super::Format;
-use super::norm::Norm;
+use super::norm::{Norm, Output};
 use crate::cuda::{Span, is};
 use crate::error::ensure;
 use crate::layers::recipe::DeltaRecipe;
@@ -86,7 +86,7 @@ impl<'a> DeltaNet<'a> {
         input: Input,
         Rows { spans, padding }: &mut Rows<'_>,
         state: &[Array],
-    ) -> Result<Buffer> {
+    ) -> Result<Output<'_>> {
         let (&Self { key_heads, key_dim, value_dim, .. }, dtype) = (self, program.dtype());
         let ([channels, tap_count, _], heads) = (self.taps.dims()?, self.inputs[2].rows());
         let (rows, tokens) = (spans.len() as i32, input.tokens);
@@ -149,6 +149,6 @@ impl<'a> DeltaNet<'a> {
             Grid([tokens * heads, 1, 1], 32, 0),
             all.as_flattened(),
         )?;
-        program.project(&self.output, Input::new(out, tokens))
+        Ok(Output::Product(&self.output, Input::new(out, tokens)))
     }
 }

@@ -5,7 +5,7 @@ use mlx_rs::nn::Activation;
 use mlx_rs::{Dtype, Result};
 
 use super::Format;
-use super::norm::Output;
+use super::norm::{Output, Sum};
 use crate::layers::recipe::{self, FeedForwardRecipe, MixtureRecipe};
 
 /// The router keeps each choice in a lane of one warp.
@@ -42,10 +42,10 @@ impl<'a> FeedForward<'a> {
         })
     }
 
-    pub fn record(&self, program: &mut Program, input: Input) -> Result<Output> {
+    pub fn record(&self, program: &mut Program, input: Input) -> Result<Output<'_>> {
         match self {
-            Self::Dense(gated) => gated.record(program, input).map(Output::of),
-            Self::Sparse(mixture) => mixture.record(program, input),
+            Self::Dense(gated) => Ok(Output::Product(&gated.down, gated.expand(program, input)?)),
+            Self::Sparse(mixture) => mixture.record(program, input).map(Output::Mixture),
         }
     }
 }
@@ -65,10 +65,16 @@ impl<'a> Gated<'a> {
         fits.then_some(Self { gate_and_up: [gate, up], down, activation })
     }
 
-    fn record(&self, program: &mut Program, input: Input) -> Result<Buffer> {
+    /// The input of `down`.
+    fn expand(&self, program: &mut Program, input: Input) -> Result<Input> {
         let x = program.gated_product(&self.gate_and_up, self.activation, input)?;
         let routes = input.routes.map(|(routes, _)| (routes, Sources::Shared(1)));
-        program.project(&self.down, Input { x, routes, ..input })
+        Ok(Input { routes, ..Input::new(x, input.tokens) })
+    }
+
+    fn record(&self, program: &mut Program, input: Input) -> Result<Buffer> {
+        let expanded = self.expand(program, input)?;
+        program.project(&self.down, expanded)
     }
 }
 
@@ -88,7 +94,7 @@ impl<'a> Mixture<'a> {
         fits.then_some(Self { router, experts, top_k, normalizes, shared })
     }
 
-    fn record(&self, program: &mut Program, input: Input) -> Result<Output> {
+    fn record(&self, program: &mut Program, input: Input) -> Result<Sum> {
         let (count, copies, tokens) = (self.router.rows(), self.top_k, input.tokens * self.top_k);
         let logits = program.project(&self.router, input)?;
         let chosen = program.scratch_of(&[tokens], Dtype::Uint32);
@@ -100,11 +106,11 @@ impl<'a> Mixture<'a> {
             &arguments![logits, chosen, weights],
         )?;
         let routes = Some((program.routes(chosen, count, tokens)?, Sources::Shared(copies)));
-        let values = self.experts.record(program, Input { x: input.x, tokens, routes })?;
+        let values = self.experts.record(program, Input { tokens, routes, ..input })?;
         let shared = match &self.shared {
             Some((expert, gate)) => [expert.record(program, input)?, program.project(gate, input)?],
             None => [Buffer::NULL; 2],
         };
-        Ok(Output { values, copies, weights, shared })
+        Ok(Sum { values, copies, weights, shared })
     }
 }

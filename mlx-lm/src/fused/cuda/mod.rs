@@ -8,7 +8,7 @@ mod delta_net;
 mod feed_forward;
 mod norm;
 
-use mlx_rs::cuda::{self, CHUNK, Input, Matrix, Program};
+use mlx_rs::cuda::{self, CHUNK, Matrix, Program};
 use mlx_rs::nn::Weight;
 use mlx_rs::ops::QuantizationMode;
 use mlx_rs::prelude::*;
@@ -89,7 +89,7 @@ impl<'a> CudaPlan<'a> {
 
     pub(super) fn for_any_device(model: &'a Model) -> Option<Self> {
         let Recipe { embedding, embedding_scale, blocks, norm, head, logit_softcap } =
-            models::recipe(&*model.decoder)?;
+            models::recipe(&*model.decoder).filter(|recipe| !recipe.blocks.is_empty())?;
         let (dtype, hidden) = (model.dtype(), model.config.hidden_size);
         let format = Some(Format { dtype, hidden })
             .filter(|_| hidden <= MAX_HIDDEN && hidden % CHUNK == 0)?;
@@ -161,18 +161,18 @@ impl<'a> CudaPlan<'a> {
         program.output(&[1], Dtype::Uint8);
         program.input(after.as_ref())?;
         let ids = program.input(&tokens.astype(Dtype::Uint32)?)?;
-        let [stream, x] = [count, count.max(picked)].map(|rows| program.scratch(&[rows, hidden]));
-        let (stream, input) =
-            (Stream { values: stream, normed: x, tokens: count }, Input::new(x, count));
+        let [values, normed] =
+            [count, count.max(picked)].map(|rows| program.scratch(&[rows, hidden]));
+        let stream = Stream { values, normed, tokens: count };
         program.take_rows(&self.embedding, (ids, count), self.embedding_scale, stream.values)?;
 
-        let first_norm = self.blocks.first().map_or(&self.norm, |block| &block.input_norms[0]);
-        stream.add(&mut program, Output::NONE, None, first_norm, None)?;
+        let first_norm = &self.blocks[0].input_norms[0];
+        let mut input = stream.add(&mut program, Output::None, None, first_norm, None)?;
         let picks = (program.table(picks.iter().map(|&pick| pick as i32)), picked);
         let mut rows = delta_net::Rows::new(&all_spans);
         for (index, block) in self.blocks.iter().enumerate() {
             let Block { input_norms, mixer, feed_forward, output_norms } = block;
-            program.scope(|program| {
+            input = program.scope(|program| {
                 let mixed = match mixer {
                     Mixer::Attention(it) => it.record(program, input, &sorted, index)?,
                     Mixer::DeltaNet(it) => it.record(
@@ -182,26 +182,20 @@ impl<'a> CudaPlan<'a> {
                         states[index].as_deref().map_or(&[], |it| it),
                     )?,
                 };
-                stream.add(
-                    program,
-                    Output::of(mixed),
-                    output_norms[0].as_ref(),
-                    &input_norms[1],
-                    None,
-                )
+                stream.add(program, mixed, output_norms[0].as_ref(), &input_norms[1], None)
             })?;
             let (next_norm, picks) = match self.blocks.get(index + 1) {
                 Some(next) => (&next.input_norms[0], None),
                 None if picked > 0 => (&self.norm, Some(picks)),
                 None => break,
             };
-            program.scope(|program| {
+            input = program.scope(|program| {
                 let output = feed_forward.record(program, input)?;
                 stream.add(program, output, output_norms[1].as_ref(), next_norm, picks)
             })?;
         }
         if picked > 0 {
-            program.product(&self.head, Input::new(x, picked), logits, self.head.rows())?;
+            program.product(&self.head, input, logits, self.head.rows())?;
         }
 
         // SAFETY: Each part has checked its own arrays, and its rows hold its spans. The second output

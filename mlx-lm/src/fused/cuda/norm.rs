@@ -1,6 +1,8 @@
 //! The residual stream, and the norms that lead into and out of it.
 
-use mlx_rs::cuda::{Argument, Buffer, CHUNK, Grid, Program, Source, arguments, parts};
+use mlx_rs::cuda::{
+    self, Argument, Buffer, CHUNK, Grid, Input, Matrix, Program, Source, arguments, parts,
+};
 use mlx_rs::{Array, Dtype, Result};
 
 use crate::cuda::is;
@@ -31,8 +33,15 @@ impl<'a> Norm<'a> {
 }
 
 /// What a layer adds to each token's stream.
-#[derive(Clone, Copy)]
-pub(super) struct Output {
+pub(super) enum Output<'a> {
+    None,
+    /// The layer's last product, which is yet to be computed.
+    Product(&'a Matrix<'a>, Input),
+    Mixture(Sum),
+}
+
+/// A weighted sum of outputs.
+pub(super) struct Sum {
     /// `[tokens, copies, hidden]`
     pub values: Buffer,
     pub copies: i32,
@@ -42,34 +51,53 @@ pub(super) struct Output {
     pub shared: [Buffer; 2],
 }
 
-impl Output {
-    pub const NONE: Self =
-        Self { values: Buffer::NULL, copies: 0, weights: Buffer::NULL, shared: [Buffer::NULL; 2] };
-
-    pub fn of(values: Buffer) -> Self {
-        Self { values, copies: 1, ..Self::NONE }
+impl Sum {
+    fn of(values: Option<Buffer>) -> Self {
+        let (copies, null) = (values.is_some().into(), Buffer::NULL);
+        Self { values: values.unwrap_or(null), copies, weights: null, shared: [null; 2] }
     }
 }
 
 #[derive(Clone, Copy)]
 pub(super) struct Stream {
     pub values: Buffer,
-    /// The input of the next layer.
+    /// The place for the input of the next layer.
     pub normed: Buffer,
     pub tokens: i32,
 }
 
 impl Stream {
-    /// Adds `output`, after its own norm if it has one. With `picks`, only the tokens that those
-    /// number are normed, and the stream is of no more use.
+    /// Adds `output`, after its own norm if it has one, and gives the next layer's input. With `picks`
+    /// that has only the tokens which those number, and the stream is of no more use.
     pub fn add(
         &self,
         program: &mut Program,
-        Output { values, copies, weights, shared: [shared, gates] }: Output,
+        output: Output<'_>,
         output_norm: Option<&Norm<'_>>,
         next_norm: &Norm<'_>,
         picks: Option<(Buffer, i32)>,
-    ) -> Result<()> {
+    ) -> Result<Input> {
+        // A lone token's products add to the stream and take its norm, which saves a launch.
+        let is_lone = |program: &Program, columns| {
+            program.is_lone(self.tokens, columns) && picks.is_none_or(|(_, count)| count == 1)
+        };
+        let sum = match output {
+            Output::None => Sum::of(None),
+            Output::Product(matrix, input)
+                if output_norm.is_none() && is_lone(program, matrix.columns()) =>
+            {
+                program.add_product(matrix, input, self.values)?;
+                Sum::of(None)
+            }
+            Output::Product(matrix, input) => Sum::of(Some(program.project(matrix, input)?)),
+            Output::Mixture(sum) => sum,
+        };
+        let Sum { values, copies, weights, shared: [shared, gates] } = sum;
+        if copies == 0 && is_lone(program, next_norm.gain.size() as i32) {
+            let Norm { gain, offset, eps } = *next_norm;
+            let norm = Some(cuda::Norm { gain: program.input(gain)?, offset, eps });
+            return Ok(Input { norm, ..Input::new(self.values, 1) });
+        }
         let chunks = next_norm.gain.size() as i32 / CHUNK;
         let threads = MAX_THREADS.min(parts(chunks, 32) * 32);
         let (picks, blocks) = picks.unwrap_or((Buffer::NULL, self.tokens));
@@ -80,6 +108,7 @@ impl Stream {
             &arguments![picks, self.normed],
         ];
         let constants = [("CHUNKS", chunks), ("THREADS", threads)];
-        program.launch(&NORM, &constants, Grid([blocks, 1, 1], threads, 0), &all.concat())
+        program.launch(&NORM, &constants, Grid([blocks, 1, 1], threads, 0), &all.concat())?;
+        Ok(Input::new(self.normed, blocks))
     }
 }

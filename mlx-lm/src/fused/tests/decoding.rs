@@ -1,6 +1,6 @@
 //! Whole fused passes against the plain decoder, which runs on the CPU in `f32`.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use mlx_rs::nn::lora;
 use mlx_rs::prelude::*;
 use mlx_rs::{cpu, tree};
@@ -70,18 +70,18 @@ fn matches_on_cuda(settings: Value) -> Result<()> {
     if !has_kernels() {
         return Ok(());
     }
-    // In 16 bits, a router's rounding would choose other experts.
-    let is_sparse = settings.get("num_experts").is_some();
     for (dtype, roundings) in
         [(Dtype::Float32, 20.0), (Dtype::Bfloat16, 24.0), (Dtype::Float16, 24.0)]
     {
-        if dtype == Dtype::Float32 || !is_sparse {
-            let model = model_in(dtype, settings.clone())?;
-            let counts = [&[1, 1, 70, 5, 20, 154][..], &[1; 12], &[300, 1, 1, 1, 3]].concat();
-            follows(&model, &[0], &counts, roundings).map_err(|error| error.context(dtype))?;
-            follows(&model, &[0, 21, 1], &[30, 1, 1, 1, 2], roundings)
-                .map_err(|error| error.context(dtype))?;
+        let mut settings = settings.clone();
+        // In 16 bits, rounding would make a router choose other experts, unless it takes them all.
+        if dtype != Dtype::Float32 && settings.get("num_experts").is_some() {
+            settings["num_experts"] = settings["num_experts_per_tok"].clone();
         }
+        let model = model_in(dtype, settings)?;
+        let counts = [&[1, 1, 70, 5, 20, 154][..], &[1; 12], &[300, 1, 1, 1, 3]].concat();
+        follows(&model, &[0], &counts, roundings).context(dtype)?;
+        follows(&model, &[0, 21, 1], &[30, 1, 1, 1, 2], roundings).context(dtype)?;
     }
     Ok(())
 }

@@ -39,7 +39,7 @@ fn attention(recipe: AttentionRecipe<'_>, x: &Array, memory: Memory) -> Result<A
         is_gated,
         turning_gain,
     } = recipe;
-    let [q, k, v] = qkv.map(|matrix| split_heads(&product(matrix, x)?, head_dim));
+    let [q, k, v] = qkv.map(|layer| split_heads(&layer.forward(x)?, head_dim));
     let (mut q, mut gates) = (q?, None);
     if is_gated {
         let pairs = q.unflatten(2, [-1, 2])?;

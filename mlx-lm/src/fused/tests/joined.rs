@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::models::model;
 use crate::fused::CudaPlan;
-use crate::layers::Joined;
+use crate::layers::join;
 use crate::model::Model;
 
 /// How many products each block takes for its queries, keys and values.
@@ -53,7 +53,10 @@ fn a_replaced_weight_ends_its_group_and_no_other() -> Result<()> {
             Ok(())
         })?;
         assert_eq!(products(&model), [1, 3]);
-        assert_eq!((model.joined.len(), untouched.joined.len()), (3, 4));
+        assert_eq!(
+            [&model, &untouched].map(|it| it.factors.as_ref().map(|all| all.len())),
+            [Some(7), Some(8)]
+        );
         Ok(())
     })
 }
@@ -61,7 +64,7 @@ fn a_replaced_weight_ends_its_group_and_no_other() -> Result<()> {
 #[test]
 fn layers_that_one_product_cannot_serve_stay_apart() -> Result<()> {
     let can_join = |other: &mut Linear| -> Result<bool> {
-        Ok(Joined::new(&mut [&mut Linear::new(64, 64, ())?, other])?.is_some())
+        Ok(join(&mut [&mut Linear::new(64, 64, ())?, other])?.is_some())
     };
     let mut adapted = Linear::new(64, 64, ())?;
     assert!(can_join(&mut adapted)?);

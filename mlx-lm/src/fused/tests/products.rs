@@ -40,13 +40,13 @@ fn matches_plain_operations(dtype: Dtype, format: Option<[i32; 2]>) -> Result<()
         return Ok(());
     }
     let (mut samples, unit) = (Samples::new(dtype), format.map_or(8, |[group_size, _]| group_size));
-    for (rows, columns) in [(8, unit), (104, 67 * unit), (4424, 5 * unit)] {
+    for (rows, columns) in [(8, unit), (104, 67 * unit), (4424, 5 * unit), (24, 32_768 - unit)] {
         let (gate, gate_values) = weight(&mut samples, &[rows, columns], format)?;
         let (up, up_values) = weight(&mut samples, &[rows, columns], format)?;
         let biases = [samples.normal(&[rows], 1.0)?, samples.normal(&[rows], 1.0)?];
         let both = [matrix(&gate, &biases[0]), matrix(&up, &biases[1])]
             .map(|it| it.expect("it is served"));
-        for tokens in [1, 7, 13, 45, 131] {
+        for tokens in [1, 2, 7, 13, 45, 131] {
             let x = samples.normal(&[tokens, columns], 1.0)?;
             // The gated product is read through a third, with the identity.
             let (identity, zeros) =
@@ -142,6 +142,6 @@ fn a_weight_that_is_expanded_in_pieces() -> Result<()> {
     }
     let mut samples = Samples::new(Dtype::Bfloat16);
     let (weight, values) = weight(&mut samples, &[33_003, 2048], Some([64, 4]))?;
-    let x = samples.normal(&[70, 2048], 1.0)?;
+    let x = samples.normal(&[100, 2048], 1.0)?;
     check("the product", &weight.project(&x)?, &wide(&x)?.matmul(&values.t()?)?, 2.0)
 }

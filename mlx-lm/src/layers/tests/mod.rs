@@ -119,7 +119,7 @@ fn a_block_decodes_in_few_nodes() -> Result<()> {
         if cpu::kernels() != cpu::Kernels::Stock {
             let counts = ["RoPE", "Compiled", "Transpose"].map(|name| count(&short, name));
             assert_eq!(counts, [BLOCKS, BLOCKS, 1], "{short:?}");
-            assert!(short.len() <= 21 * BLOCKS + 10, "{short:?}");
+            assert!(short.len() <= 19 * BLOCKS + 12, "{short:?}");
         }
         Ok(())
     })

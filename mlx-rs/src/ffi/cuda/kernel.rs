@@ -53,11 +53,7 @@ impl Kernel {
             call!(cuModuleGetFunction(&mut function, module, name.as_ptr()))?;
             call!(cuFuncSetAttribute(function, MAX_DYNAMIC_SHARED_SIZE, MAX_SHARED_BYTES))?;
             // Kernels that divide their memory alike can share a multiprocessor.
-            call!(cuFuncSetAttribute(
-                function,
-                SHARED_MEMORY_PERCENT,
-                crate::cuda::tune("CARVE", 50)
-            ))?;
+            call!(cuFuncSetAttribute(function, SHARED_MEMORY_PERCENT, 50))?;
         }
         Ok(function)
     }

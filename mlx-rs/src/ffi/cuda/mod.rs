@@ -124,9 +124,7 @@ impl Steps {
         let mut launches = Vec::with_capacity(self.steps.len());
         for (work, range) in &self.steps {
             if let Work::Kernel { kernel, geometry, overlaps } = *work {
-                let overlaps = overlaps
-                    && gpu.capability >= OVERLAPPING_CAPABILITY
-                    && crate::cuda::tune("PDL", 1) == 1;
+                let overlaps = overlaps && gpu.capability >= OVERLAPPING_CAPABILITY;
                 let arguments = &words[range.clone()];
                 launches.push(Launch {
                     function: kernel.function(gpu)?,
@@ -156,7 +154,7 @@ impl Steps {
             }
             let mut stream = Handle::NULL;
             check(sys::mlx_rs_cuda_flush(&mut stream.0, context))?;
-            if has_only_kernels && crate::cuda::tune("GRAPH", 1) == 1 {
+            if has_only_kernels {
                 return start_chain(&launches, stream);
             }
             let mut launches = launches.iter();
