@@ -15,7 +15,7 @@ use crate::config::Config;
 use crate::decoder::{Decoder, Factors, Pass, Purpose, identity};
 use crate::error::{ensure, error};
 use crate::files::Object;
-use crate::layers::{DenseBlock, join};
+use crate::layers::{Attention, DenseBlock, join};
 use crate::models::{self, Architecture, Built};
 
 /// How many tokens at a time a model reads again when a text passes its length threshold.
@@ -83,20 +83,23 @@ impl Model {
     /// Lets a pass take one product where its blocks have two or three, and other shortcuts.
     pub(crate) fn join_projections(&mut self) -> Result<()> {
         let factors = Arc::make_mut(self.factors.get_or_insert_default());
-        tree::for_each_node_mut(&mut *self.decoder, |_, block: &mut DenseBlock| {
-            let DenseBlock { self_attn: attention, mlp, .. } = block;
-            let qkv = &mut [&mut attention.q_proj, &mut attention.k_proj, &mut attention.v_proj];
-            for group in [&mut qkv[..], &mut [&mut mlp.gate_proj, &mut mlp.up_proj]] {
-                let Some(whole) = join(group)? else { continue };
-                let layers: Vec<&Linear> = group.iter().map(|layer| &**layer).collect();
-                factors.insert(&layers, &whole)?;
-            }
-            for layer in [&attention.o_proj, &mlp.down_proj].into_iter().filter(|it| it.is_plain())
-            {
-                factors.insert(&[layer], layer)?;
+        let mut add = |group: &mut [&mut Linear]| {
+            if let Some(whole) = join(group)? {
+                factors.insert(&Vec::from_iter(group.iter().map(|layer| &**layer)), &whole)?;
             }
             // No later array has the sizes of those that were freed.
             mlx_rs::memory::clear_cache()
+        };
+        tree::for_each_node_mut(&mut *self.decoder, |_, it: &mut Attention| {
+            add(&mut [&mut it.q_proj, &mut it.k_proj, &mut it.v_proj])
+        })?;
+        tree::for_each_node_mut(&mut *self.decoder, |_, DenseBlock { mlp, .. }| {
+            add(&mut [&mut mlp.gate_proj, &mut mlp.up_proj])
+        })?;
+        tree::for_each_node_mut(&mut *self.decoder, |_, DenseBlock { self_attn, mlp, .. }| {
+            let mut outputs = [&self_attn.o_proj, &mlp.down_proj].into_iter();
+            outputs
+                .try_for_each(|it| if it.is_plain() { factors.insert(&[it], it) } else { Ok(()) })
         })
     }
 

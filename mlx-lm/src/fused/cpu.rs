@@ -40,7 +40,7 @@ impl CpuPlan {
     pub(super) fn hidden(&self, model: &Model, token: &Array, cache: &mut Cache) -> Result<Array> {
         let mut x = model.decoder.embed(token)?.astype(model.dtype())?;
         for (block, (slot, memory)) in
-            self.blocks.iter().zip(cache.slots.iter_mut().zip(&*model.memory))
+            self.blocks.iter().zip(cache.slots.iter_mut().enumerate().zip(&*model.memory))
         {
             x = extend(slot, *memory, cache.len, |past| {
                 let Past { keys, values, stored, recent, hidden, position } = *past;

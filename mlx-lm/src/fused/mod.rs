@@ -61,15 +61,17 @@ impl<'a> FusedStep<'a> {
     fn on_cuda(&mut self, tokens: &Array, cache: &mut Cache, picks: bool) -> Result<Option<Array>> {
         let (model, [rows, count]) = (self.model, tokens.dims()?);
         // A fused pass has no taps.
-        let is_plain = !cache.is_wide && !compare::is_recording();
-        let Some(plan) = self.cuda().filter(|plan| plan.takes(tokens.size()) && is_plain) else {
+        let can_fuse = !cache.is_wide && !compare::is_recording();
+        let Some(plan) = self.cuda().filter(|plan| plan.takes(tokens.size()) && can_fuse) else {
             return Ok(None);
         };
         model.open(cache, rows)?;
         let lasts = (1..=rows).map(|row| (row * count - 1) as u32).filter(|_| picks);
-        let buffers = cache.in_place(count, plan.heads(), model.dtype())?;
-        // SAFETY: No other array shares the buffers, and the cache's next use waits for `done`.
-        let (logits, done) = unsafe { plan.pass(tokens, &Vec::from_iter(lasts), buffers) }?;
+        let passed = cache.in_place(count, plan.heads(), model.dtype()).and_then(|buffers| {
+            // SAFETY: No other array shares the buffers, and the cache's next use waits for `done`.
+            unsafe { plan.pass(tokens, &Vec::from_iter(lasts), buffers) }
+        });
+        let (logits, done) = passed.inspect_err(|_| cache.clear())?;
         cache.finish_in_place(count, done);
         Ok(Some(logits))
     }

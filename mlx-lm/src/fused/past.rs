@@ -5,8 +5,7 @@
 
 use mlx_rs::{Array, Result};
 
-use crate::cache::{Memory, Slot, first_visible};
-use crate::error::error;
+use crate::cache::{Memory, Slot, first_visible, no_keys};
 
 /// How many positions gather before they are moved into the cache's buffers.
 const RECENT_POSITIONS: i32 = 64;
@@ -27,18 +26,17 @@ pub(super) struct Past<'a> {
 
 /// Takes a layer's `step` at `position`. That gives the result, and the next [`Past::recent`].
 pub(super) fn extend(
-    slot: &mut Slot,
+    (block, slot): (usize, &mut Slot),
     memory: Memory,
     position: i32,
     step: impl FnOnce(&Past) -> Result<(Array, Array)>,
 ) -> Result<Array> {
-    let no_keys = || error!(InvalidArgument, "the cache is empty");
-    let Slot::Attention(slot) = slot else { return Err(no_keys()) };
+    let Slot::Attention(slot) = slot else { return Err(no_keys(block)) };
     if slot.recent.as_ref().is_some_and(|recent| recent.shape()[2] >= RECENT_POSITIONS) {
         slot.settle()?;
     }
     let window = if let Memory::Window(window) = memory { Some(window) } else { None };
-    let (keys, values, first) = slot.store.buffers().ok_or_else(no_keys)?;
+    let (keys, values, first) = slot.store.buffers().ok_or_else(|| no_keys(block))?;
     let (stored, hidden) = (slot.store.len() - first, first_visible(position, window) - first);
     let (result, recent) =
         step(&Past { keys, values, stored, recent: slot.recent.as_ref(), hidden, position })?;

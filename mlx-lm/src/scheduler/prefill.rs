@@ -16,8 +16,8 @@ use crate::generate::SNAPSHOT_MARGIN;
 const MAX_READERS: usize = 4;
 /// Fewer shared tokens are quicker to read twice than to keep.
 const MIN_SHARED: usize = 16;
-/// The most that a prompt's new tokens times all of its tokens may come to, for it to board. On CUDA
-/// a batch's attention does not use the tensor cores, as that of a prompt alone does.
+/// The most that a prompt's new tokens times all of its tokens may come to, for it to board.
+/// Without our kernels, a batch's attention may need a mask of that size, which a prompt alone does not.
 const MAX_BOARDING_PAIRS: usize = 1 << 22;
 
 /// A request whose text is being read into a cache of its own.

@@ -24,9 +24,10 @@ use crate::layers::recipe::{self, BlockRecipe, MixerRecipe, Recipe};
 use crate::model::Model;
 use crate::models;
 
-/// These keep the sizes of a pass inside an `int`.
+/// A wider token would not fit the registers of a norm's block.
 const MAX_HIDDEN: i32 = 1 << 15;
-const MAX_TOKENS: usize = 1 << 19;
+/// This keeps the rows of a pass, and the runs of its experts, within the side of a grid.
+const MAX_TOKENS: usize = 60_000;
 
 pub(crate) struct CudaPlan<'a> {
     dtype: Dtype,

@@ -46,8 +46,11 @@ fn nodes(array: &Array) -> Result<Vec<String>> {
 
 #[test]
 fn joined_models_give_the_logits_of_plain_ones() -> Result<()> {
-    // Biases, norms of heads, windows, mixed quantization, further norms, capped scores, and no RoPE.
-    let names = "llama3 qwen2 qwen3 mistral llama3-mixed gemma3 families/gemma2 families/smollm3";
+    // Biases, norms of heads, windows, mixed quantization, further norms, capped scores, no RoPE, and
+    // the other blocks that have this attention.
+    let names = "llama3 qwen2 qwen3 mistral llama3-mixed gemma3 families/gemma2 families/smollm3 \
+                 families/qwen3_moe families/mixtral families/qwen3_5 families/gpt_oss families/lfm2 \
+                 families/nemotron_h families/ministral3";
     Device::cpu().scope(|| {
         names.split(' ').try_for_each(|name| generates_as(&joined(name)?, &recorded(name)?.0))
     })

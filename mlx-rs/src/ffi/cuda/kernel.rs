@@ -9,8 +9,8 @@ use super::library::{Gpu, Handle, call, library};
 use super::store::Store;
 use crate::error::{Error, ErrorKind, Result, invalid};
 
-/// No GPU that we serve gives a block less.
-const MAX_SHARED_BYTES: i32 = 96 << 10;
+/// Every GPU that we serve can give a block this much, besides what its code declares.
+const MAX_SHARED_BYTES: i32 = 80 << 10;
 
 /// CUDA source with one entry point, whose only argument is a struct.
 pub(crate) struct Kernel {
