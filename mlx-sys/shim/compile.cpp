@@ -90,6 +90,40 @@ class Program {
   std::vector<int> outputs_;
 };
 
+// The array that some views lead back to, if together they change nothing.
+mx::array without_round_trip(const mx::array& array) {
+  auto is_any = [](const mx::array& node, std::initializer_list<std::string_view> names) {
+    return is_unscheduled(node) && node.has_primitive() && is_one_of(name_of(node), names);
+  };
+  if (is_any(array, {"Transpose"}) && is_any(array.inputs()[0], {"Transpose"})) {
+    auto outer = state_of<mx::Transpose>(array);
+    auto inner = state_of<mx::Transpose>(array.inputs()[0]);
+    auto is_back = [&, axis = 0](int from) mutable { return inner[from] == axis++; };
+    return std::all_of(outer.begin(), outer.end(), is_back) ? array.inputs()[0].inputs()[0] : array;
+  }
+  // Longer chains are rare, and following each would take quadratic time.
+  auto* source = &array;
+  for (int step = 0; step < 4; step++) {
+    if (!is_any(*source, {"Reshape", "Flatten", "Unflatten", "Squeeze", "ExpandDims"})) {
+      break;
+    } else if (source = &source->inputs()[0]; source->shape() == array.shape()) {
+      return *source;
+    }
+  }
+  return array;
+}
+
+// Gradients are full of these, and a GPU's host pays for each at every call.
+void skip_round_trips(const Arrays& outputs) {
+  walk(outputs, is_unscheduled, [](const mx::array& node) {
+    auto inputs = node.inputs();
+    std::ranges::transform(inputs, inputs.begin(), without_round_trip);
+    for (auto& output : node.outputs()) {
+      output.inputs() = inputs;
+    }
+  });
+}
+
 // Names a function in MLX's cache, and erases it from there.
 struct CacheEntry {
   uintptr_t id() const {
@@ -161,6 +195,9 @@ int mlx_rs_compile(
     CacheEntry entry;
     mx::enable_compile();
     auto outputs = mx::detail::compile(traced, entry.id(), shapeless)(inputs);
+    if (!shapeless && mode != MLX_COMPILE_MODE_NO_SIMPLIFY) {
+      skip_round_trips(outputs);
+    }
     res->ctx = new Function(Program(inputs, outputs, shapeless));
   });
 }

@@ -29,7 +29,7 @@ bool is_packed_stack(const mx::array& stack) {
 // The kernels step from one matrix to the next by its size, whatever the stride.
 void guard_gathered_product(const mx::array& node) {
   for (size_t side : {0, 1}) {
-    pack_if(node, side, [](auto& stack) { return !is_packed_stack(stack) || is_misaligned(stack); });
+    pack_if(node, side, [](auto& all) { return !is_packed_stack(all) || is_misaligned(all); });
   }
 }
 
@@ -57,7 +57,8 @@ void guard_product(const mx::array& node) {
 constexpr size_t kFewRows = 8;
 
 // Never freed: it belongs to the caller's language.
-std::function<Arrays(const Arrays&)>* own_product = nullptr;
+using OwnProduct = std::function<Arrays(const Arrays&)>;
+OwnProduct* own_product = nullptr;
 
 template <typename Product>
 bool is_affine_layer(const mx::array& node) {
@@ -66,9 +67,9 @@ bool is_affine_layer(const mx::array& node) {
 }
 
 bool use_own_product(const mx::array& node, bool is_gathered) {
-  bool is_offered = own_product &&
-      (is_gathered ? is_affine_layer<mx::GatherQMM>(node) : is_affine_layer<mx::QuantizedMatmul>(node));
-  auto twins = is_offered ? (*own_product)(node.inputs()) : Arrays{};
+  auto is_offered =
+      is_gathered ? is_affine_layer<mx::GatherQMM> : is_affine_layer<mx::QuantizedMatmul>;
+  auto twins = own_product && is_offered(node) ? (*own_product)(node.inputs()) : Arrays{};
   if (twins.empty()) {
     return false;
   }
@@ -196,9 +197,10 @@ size_t shim::expanded_bytes(const mx::array& node) {
   if (!own_product || name_of(node) != "QuantizedMatmul" || !is_better_expanded(node)) {
     return 0;
   }
-  return node.inputs()[2].size() * std::get<0>(state_of<mx::QuantizedMatmul>(node)) * node.itemsize();
+  int group_size = std::get<0>(state_of<mx::QuantizedMatmul>(node));
+  return node.inputs()[2].size() * group_size * node.itemsize();
 }
 
 int mlx_rs_cuda_replace_products(mlx_closure product) {
-  return guarded([&] { own_product = new auto(unwrap<std::function<Arrays(const Arrays&)>>(product)); });
+  return guarded([&] { own_product = new auto(unwrap<OwnProduct>(product)); });
 }

@@ -1,7 +1,8 @@
 // A node whose kernels the caller launches itself, on MLX's CUDA stream.
 //
 // MLX's CUDA headers need the toolkit, which a build against a wheel lacks. So the few functions
-// that it exports are declared here, and are null in an MLX without CUDA.
+// that it exports are declared here, and are null in an MLX without CUDA. A shared
+// library before 0.32.4 hides most of them.
 #include <bit>
 
 #include "graph.h"
@@ -123,7 +124,8 @@ mx::array workspace(size_t bytes, mx::Stream stream) {
 class Launches : public CudaPrimitive {
  public:
   Launches(
-      mx::Stream stream, mlx_rs_cuda_launch launch, std::shared_ptr<void> payload, bool has_workspace)
+      mx::Stream stream, mlx_rs_cuda_launch launch, std::shared_ptr<void> payload,
+      bool has_workspace)
       : CudaPrimitive(stream),
         launch_(launch),
         payload_(std::move(payload)),
@@ -157,14 +159,23 @@ class Launches : public CudaPrimitive {
 
 } // namespace
 
+int mlx_rs_cuda_can_launch(bool* res) {
+  using Encoder = mx::cu::CommandEncoder;
+  *res = &mx::cu::get_command_encoder && &mx::cu::device && &Encoder::commit &&
+      &Encoder::set_input_array && &Encoder::set_output_array && &Encoder::add_kernel_node_raw;
+  return 0;
+}
+
 int mlx_rs_cuda_node(
-    mlx_vector_array* res, mlx_vector_array inputs, const mlx_rs_array_header* outputs, size_t count,
-    size_t workspace_bytes, mlx_rs_cuda_launch launch, void* payload, void (*release)(void*),
-    mlx_stream handle) {
+    mlx_vector_array* res, mlx_vector_array inputs, const mlx_rs_array_header* outputs,
+    size_t count, size_t workspace_bytes, mlx_rs_cuda_launch launch, void* payload,
+    void (*release)(void*), mlx_stream handle) {
   return guarded([&] {
     std::shared_ptr<void> owned(payload, release);
     auto stream = unwrap<mx::Stream>(handle);
-    if (!mx::cu::get_command_encoder || stream.device.type != mx::Device::gpu) {
+    bool can_launch;
+    mlx_rs_cuda_can_launch(&can_launch);
+    if (!can_launch || stream.device.type != mx::Device::gpu) {
       throw std::invalid_argument("the kernels need a CUDA GPU");
     }
     std::vector<mx::Shape> shapes;
@@ -225,6 +236,11 @@ int lacks_cuda() {
 }
 
 } // namespace
+
+int mlx_rs_cuda_can_launch(bool* res) {
+  *res = false;
+  return 0;
+}
 
 int mlx_rs_cuda_node(
     mlx_vector_array*, mlx_vector_array, const mlx_rs_array_header*, size_t, size_t,

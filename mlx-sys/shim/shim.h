@@ -148,6 +148,8 @@ int mlx_rs_cpu_delta_rule(mlx_vector_array* res, mlx_vector_array inputs, mlx_st
 // values and any `recent`. It gives the output and the next `recent`.
 int mlx_rs_cpu_decoder_block(mlx_closure* res, mlx_vector_array parameters, mlx_stream stream);
 
+// Whether this MLX has all that the functions below need.
+int mlx_rs_cuda_can_launch(bool* res);
 // Launches a node's kernels, under the lock. `addresses` are those of its outputs, its inputs and
 // any workspace, on the device. It returns null, or a message that lives as long as `payload`.
 typedef const char* (*mlx_rs_cuda_launch)(
@@ -155,9 +157,9 @@ typedef const char* (*mlx_rs_cuda_launch)(
 // A node of the caller's CUDA kernels, which has no derivatives. Its inputs are made row-major and
 // aligned to 16 bytes. It takes over `payload` even if it fails.
 int mlx_rs_cuda_node(
-    mlx_vector_array* res, mlx_vector_array inputs, const mlx_rs_array_header* outputs, size_t count,
-    size_t workspace_bytes, mlx_rs_cuda_launch launch, void* payload, void (*release)(void*),
-    mlx_stream stream);
+    mlx_vector_array* res, mlx_vector_array inputs, const mlx_rs_array_header* outputs,
+    size_t count, size_t workspace_bytes, mlx_rs_cuda_launch launch, void* payload,
+    void (*release)(void*), mlx_stream stream);
 // A launch either adds its kernels to the graph that MLX is building,
 int mlx_rs_cuda_add_kernel(
     void* context, void* function, const uint32_t* grid, uint32_t threads, uint32_t shared_bytes,

@@ -248,3 +248,24 @@ fn the_mode_decides_what_is_fused() {
         Ok(())
     });
 }
+
+#[test]
+fn views_that_undo_each_other_are_left_out_and_no_others() -> Result<()> {
+    let x = ops::arange(0, 8, 1, Dtype::Float32)?.reshape([2, 2, 2])?;
+    x.eval()?;
+    let turn = |x: &Array| x.transpose([1, 2, 0]);
+    let back = compile(|x: &Array| {
+        turn(x)?
+            .transpose([2, 0, 1])?
+            .flatten(0, 1)?
+            .reshape([8])?
+            .reshape([2, 2, 2])?
+            .cumsum(0, ())
+    });
+    let (back, onward) = (back.call(&x)?, compile(|x: &Array| turn(&turn(x)?)? + 0).call(&x)?);
+    let graph = graph_to_text(&back, &[])?;
+    assert!(!graph.contains("Transpose") && !graph.contains("Reshape"), "{graph}");
+    assert_eq!(back.to_vec::<f32>()?, [0.0, 1.0, 2.0, 3.0, 4.0, 6.0, 8.0, 10.0]);
+    assert_eq!(onward.to_vec::<f32>()?, [0.0, 2.0, 4.0, 6.0, 1.0, 3.0, 5.0, 7.0]);
+    Ok(())
+}

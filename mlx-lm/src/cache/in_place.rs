@@ -99,18 +99,21 @@ impl Cache {
                 continue;
             };
             slot.settle()?;
-            let (first, store) = (first_visible(len, slot.store.window()), &mut slot.store);
-            let mut from = Columns { buffers: [Buffer::NULL; 2], count: 1, first: 0 };
+            let (store, mut first) = (&mut slot.store, 0);
+            let mut from = Columns { buffers: [Buffer::NULL; 2], count: 0, first: 0 };
+            let mut has_room = false;
             if let Some((keys, values, start)) = store.buffers() {
                 let columns = keys.dim(2)?;
-                if is_exclusive && end - start <= columns {
+                has_room = end - start <= columns;
+                if has_room && is_exclusive {
                     store.set_buffers(keys.clone(), values.clone(), start)?;
                     continue;
                 }
-                let fits = [keys, values]
-                    .iter()
-                    .all(|it| is(it, &[rows, kv_heads, columns, head_dim], dtype))
-                    && start <= first
+                // A window's old positions stay while there is room, so that the cache can go back.
+                first = if has_room { start } else { first_visible(len, store.window()) };
+                let shape = [rows, kv_heads, columns, head_dim];
+                let fits = [keys, values].iter().all(|array| is(array, &shape, dtype))
+                    && (start..=len).contains(&first)
                     && len - start <= columns;
                 ensure!(fits, InvalidArgument, "the cache {:?} is not this model's", keys.shape());
                 let buffers = [program.input(keys)?, program.input(values)?];
@@ -118,11 +121,12 @@ impl Cache {
             } else {
                 ensure!(len == 0, InvalidArgument, "the cache has lost its keys");
             }
-            // Growing by a share of the length keeps the total copying linear.
-            let filled =
-                if store.window().is_some() { end } else { end.max(self.final_len) } - first;
-            let growth = if store.window().is_some() { 0 } else { filled / 4 };
-            let columns = filled.saturating_add(growth.max(BLOCK / 2) + BLOCK - 1) / BLOCK * BLOCK;
+            let columns = match store.window() {
+                _ if has_room => from.count,
+                Some(_) => with_spare_room(end - first, 0),
+                // Growing by a share of the length keeps the total copying linear.
+                None => with_spare_room(end.max(self.final_len), end.max(self.final_len) / 4),
+            };
             let buffers =
                 [(); 2].map(|()| program.output(&[rows, kv_heads, columns, head_dim], dtype));
             let to = Columns { buffers, count: columns, first: 0 };
@@ -146,6 +150,10 @@ impl Cache {
         *self.writes.is_exclusive.get_mut() = true;
         Ok(())
     }
+}
+
+fn with_spare_room(filled: i32, spare: i32) -> i32 {
+    filled.saturating_add(spare.max(BLOCK / 2) + BLOCK - 1) / BLOCK * BLOCK
 }
 
 impl Slot {

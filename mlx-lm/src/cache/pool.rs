@@ -115,8 +115,8 @@ impl Pool {
             let new = contents
                 .map(|all| all[index].as_ref().ok_or_else(|| no_keys(index)))
                 .transpose()?;
-            let (size @ [height, heads, columns, features], first) =
-                (arrays[0].dims()?, first_visible(len, ring.window));
+            let size @ [height, heads, columns, features] = arrays[0].dims()?;
+            let first = first_visible(len, ring.window);
             let (count, shape) = (len - first, [1, heads, len - first, features]);
             let fits = arrays.iter().all(|array| is(array, &size, dtype))
                 && new.into_iter().flatten().all(|array| is(array, &shape, dtype))
@@ -195,7 +195,7 @@ impl Pool {
         both(&self.buffers(block)?.arrays, |all| all.get((part.rows.clone(), .., ..part.width)))
     }
 
-    /// The attention of some spans' `queries`, `[tokens, heads, 1, features]`, if a kernel can compute it.
+    /// The attention of the spans' `queries`, `[tokens, heads, 1, features]`, if a kernel has it.
     #[allow(unsafe_code)]
     pub fn attend(
         &self,
@@ -205,8 +205,8 @@ impl Pool {
         scale: f32,
     ) -> Result<Option<Array>> {
         let (rows, dtype) = (self.buffers(block)?.rows(), queries.dtype());
-        let (size @ [_, kv_heads, _, head_dim], tokens) =
-            (rows.arrays[0].dims()?, spans.iter().map(|span| span.count).sum());
+        let size @ [_, kv_heads, _, head_dim] = rows.arrays[0].dims()?;
+        let tokens = spans.iter().map(|span| span.count).sum();
         let heads = Heads { heads: queries.dim(1)?, kv_heads, head_dim, scale, softcap: None };
         let fits = cuda::serves(dtype)
             && heads.are_served()

@@ -46,7 +46,9 @@ KERNEL(32 * WARPS) {
     const Stage& stage = stages[turn];
     softmax.add<POSITIONS / 16>(
         args, begin,
-        [&](int i, int step) { return stage.keys[softmax.key_position(i)][softmax.key_chunk(step)]; },
+        [&](int i, int step) {
+          return stage.keys[softmax.key_position(i)][softmax.key_chunk(step)];
+        },
         [&](int i, int step) {
           return stage.values[softmax.value_position(i)][softmax.value_chunk(step)];
         });
@@ -63,7 +65,8 @@ KERNEL(32 * WARPS) {
       Floats wide;
 #pragma unroll
       for (int j = 0; j < 8; j++) {
-        wide.at[j] = query.output(args, 8 * chunk + j, softmax.sums[step][j][2 * half + odd], weight);
+        wide.at[j] =
+            query.output(args, 8 * chunk + j, softmax.sums[step][j][2 * half + odd], weight);
       }
       reinterpret_cast<Chunk*>(args.out + query.offset())[chunk] = narrow(wide);
     }

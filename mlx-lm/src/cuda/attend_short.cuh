@@ -18,7 +18,8 @@ KERNEL(32 * WARPS) {
   const Chunk* values = rows.values + rows.offset(span, blockIdx.y);
   int start = visible.begin + 16 * (split * WARPS + warp), stride = 16 * WARPS * args.splits;
   for (int turn = 0, at = start + lane % 16; turn < PREFETCHED_TURNS && at < visible.end; turn++) {
-    const char* from = reinterpret_cast<const char*>((lane < 16 ? keys : values) + visible.offset(at));
+    const char* from =
+        reinterpret_cast<const char*>((lane < 16 ? keys : values) + visible.offset(at));
     for (int byte = 0; byte < HEAD_DIM * sizeof(T); byte += 128) {
       asm volatile("prefetch.global.L2 [%0];" ::"l"(from + byte));
     }
@@ -58,10 +59,12 @@ KERNEL(32 * WARPS) {
   for (int i = threadIdx.x; i < queries * HEAD_DIM; i += 32 * WARPS) {
     int line = i / HEAD_DIM, dim = i % HEAD_DIM;
     float sum, top, weight;
-    merge<WARPS>([&](int w) -> const Partial& { return shares[w][line]; }, WARPS, dim, sum, top, weight);
+    merge<WARPS>([&](int w) -> const Partial& { return shares[w][line]; }, WARPS, dim, sum, top,
+                 weight);
     if (args.partials) {
       size_t head = blockIdx.z * KV_HEADS + blockIdx.y;
-      Partial& partial = args.partials[head * gridDim.x * 8 + (first_query + line) * args.splits + split];
+      Partial& partial =
+          args.partials[head * gridDim.x * 8 + (first_query + line) * args.splits + split];
       partial.sums[dim] = sum;
       if (dim == 0) partial.top = top, partial.weight = weight;
     } else {

@@ -8,6 +8,7 @@ KERNEL(HEAD_DIM) {
   size_t head = blockIdx.z * KV_HEADS + blockIdx.y;
   const Partial* partials = args.partials + (head * gridDim.x + blockIdx.x) * args.splits;
   float sum, top, weight;
-  merge<16>([&](int i) -> const Partial& { return partials[i]; }, args.splits, threadIdx.x, sum, top, weight);
+  merge<16>([&](int i) -> const Partial& { return partials[i]; }, args.splits, threadIdx.x, sum,
+            top, weight);
   args.out[query.offset() + threadIdx.x] = narrow(query.output(args, threadIdx.x, sum, weight));
 }

@@ -48,7 +48,8 @@ struct Query {
   float output(const Args& args, int dim, float sum, float weight) const {
     float value = weight == 0 ? 0 : __fdividef(sum, weight);
     if (!GATED) return value;
-    return value * sigmoid(widen(args.gates[size_t(token) * args.gate_stride + 2 * head * HEAD_DIM + dim]));
+    return value *
+           sigmoid(widen(args.gates[size_t(token) * args.gate_stride + 2 * head * HEAD_DIM + dim]));
   }
 };
 

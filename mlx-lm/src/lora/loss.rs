@@ -92,10 +92,12 @@ impl Objective {
                 release_freed_buffers()?;
             }
             let (loss, gradients) = self.of_batch(&(stacks.to_vec(), batch))?;
+            // Once no queued work reads the logits, their gradient can take over their buffer.
+            loss.eval()?;
             // MLX computes the last of these first. In any other order, a gradient that is put off
             // keeps its block's activations alive.
             let in_order = self.paths.iter().filter_map(|path| gradients.get(path).cloned());
-            async_eval((&in_order.collect::<Vec<_>>(), &loss))?;
+            async_eval(&in_order.collect::<Vec<_>>())?;
             let gradients = self.function.stacking.join(&gradients)?;
             sums = Some(match sums {
                 None => (loss, gradients),

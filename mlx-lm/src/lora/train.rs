@@ -220,7 +220,7 @@ impl Training<'_> {
         let mut next = self.learned.clone();
         let (loss, gradients) = self.objective.mean_and_gradients(&next.stacks, chosen)?;
         let norm = self.descend.call(&mut next, &gradients)?;
-        // The update is made before it is known to be good, so that a step waits only once.
+        // The update is made before it is known to be good, so that it needs no wait of its own.
         eval((&loss, &norm, &next))?;
         let loss = loss.item()?;
         check_finite(loss)?;

@@ -4,8 +4,8 @@
 typedef int __attribute__((aligned(8))) Int;
 typedef float __attribute__((aligned(8))) Float;
 
-#define KERNEL(...)                           \
-  static_assert(sizeof(Args) == 8 * WORDS);   \
+#define KERNEL(...)                         \
+  static_assert(sizeof(Args) == 8 * WORDS); \
   extern "C" __global__ void __launch_bounds__(__VA_ARGS__) NAME(const __grid_constant__ Args args)
 
 constexpr unsigned ALL_LANES = 0xffffffff;
@@ -100,7 +100,8 @@ inline Pair zip(Pair a, Pair b, int which) { return __byte_perm(a, b, which ? 0x
 // - in `sums`, columns `2 * part` and `2 * part + 1` of row `line`, and then of row `line + 8`.
 // The inner axis may be in any order, if `a` and `b` agree.
 inline void add_product(float (&sums)[4], const Pair (&a)[4], const Pair (&b)[2]) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." HALF "." HALF ".f32"
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." HALF "." HALF
+      ".f32"
       " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));

@@ -12,7 +12,8 @@ struct Args {
 KERNEL(THREADS) {
   let_next_kernel_start();
   wait_for_last_kernel();
-  size_t row = args.indices ? min(args.indices[blockIdx.x], args.rows - 1u) : args.first_row + blockIdx.x;
+  size_t row =
+      args.indices ? min(args.indices[blockIdx.x], args.rows - 1u) : args.first_row + blockIdx.x;
   const Matrix& matrix = args.matrix;
   float factor = widen(narrow(args.factor));
   for (int first = threadIdx.x; first < args.chunks; first += 4 * THREADS) {
@@ -21,9 +22,10 @@ KERNEL(THREADS) {
     for (int i = 0; i < 4; i++) {
       size_t at = row * args.chunks + min(first + i * THREADS, args.chunks - 1);
       size_t group = at >> args.group_shift;
-      chunks[i] = BITS ? unshuffled(unpack(static_cast<const unsigned*>(matrix.weights) + at * (BITS / 4),
-                                           matrix.scales[group], matrix.biases[group]))
-                       : static_cast<const Chunk*>(matrix.weights)[at];
+      chunks[i] =
+          BITS ? unshuffled(unpack(static_cast<const unsigned*>(matrix.weights) + at * (BITS / 4),
+                                   matrix.scales[group], matrix.biases[group]))
+               : static_cast<const Chunk*>(matrix.weights)[at];
     }
 #pragma unroll
     for (int i = 0; i < 4; i++) {

@@ -1,8 +1,8 @@
 // One token times the transpose of a matrix, in a 16-bit type.
 //
 // The blocks share the rows out evenly, and a team of warps takes ROWS of them at a time. A thread
-// always has the same OWN packets of a row, so its part of the token stays in its registers. The grid's
-// second axis is the experts. Constants:
+// always has the same OWN packets of a row, so its part of the token stays in its registers. The
+// grid's second axis is the experts. Constants:
 //   GATE    0, or the activation of `upper`'s product, which then multiplies `lower`'s
 //   ROUTED  whether the matrix has experts
 //   NORMED  whether the token goes through an RMS norm first
@@ -37,13 +37,17 @@ struct Segment {
     }
     float inverse = __fdividef(32760, largest);
     // Adding this rounds a float to an integer, and leaves that in its last bits.
-    auto rounded = [&](int chunk, int i) { return __float_as_uint(fmaf(values[chunk].at[i], inverse, 0x1.8p23f)); };
+    auto rounded = [&](int chunk, int i) {
+      return __float_as_uint(fmaf(values[chunk].at[i], inverse, 0x1.8p23f));
+    };
     int total = 0;
 #pragma unroll
     for (int i = 0; i < 4 * PACKET_CHUNKS; i++) {
-      // At 4 bits the even weights are the bytes' lower halves, and the odd ones their upper halves.
+      // At 4 bits the even weights are the bytes' lower halves, and the odd ones their upper
+      // halves.
       int pair = i % 4, first = BITS == 8 ? 2 * pair : pair % 2 * 4 + pair / 2;
-      pairs[i / 4][pair] = __byte_perm(rounded(i / 4, first), rounded(i / 4, first + 8 / BITS), 0x5410);
+      pairs[i / 4][pair] =
+          __byte_perm(rounded(i / 4, first), rounded(i / 4, first + 8 / BITS), 0x5410);
       total = __dp2a_lo(int(pairs[i / 4][pair]), 0x0101, total);
     }
     step = largest / 32760 + spoilt, sum = total * step;
@@ -108,7 +112,8 @@ KERNEL(MAX_THREADS, 1) {
   int team = threadIdx.x / team_threads, member = threadIdx.x % team_threads;
   int height = args.rows / gridDim.x, taller = args.rows % gridDim.x;
   int first_row = blockIdx.x * height + min(blockIdx.x, taller);
-  int lines = MATRICES * (height + (blockIdx.x < taller)), stride = blockDim.x / team_threads * ROWS;
+  int lines = MATRICES * (height + (blockIdx.x < taller)),
+      stride = blockDim.x / team_threads * ROWS;
 
   let_next_kernel_start();
   if (ROUTED) wait_for_last_kernel();
@@ -125,7 +130,8 @@ KERNEL(MAX_THREADS, 1) {
       unsigned start = (top + min(first_line + r, lines - 1) / MATRICES) * args.packets;
 #pragma unroll
       for (int i = 0; i < OWN; i++) {
-        pieces[r][i] = load(r % MATRICES ? args.lower : args.upper, start + packets[i], args.group_shift);
+        pieces[r][i] =
+            load(r % MATRICES ? args.lower : args.upper, start + packets[i], args.group_shift);
       }
     }
   };
@@ -142,7 +148,8 @@ KERNEL(MAX_THREADS, 1) {
     for (int c = 0; c < PACKET_CHUNKS; c++) {
       int chunk = packets[i] * PACKET_CHUNKS + c;
       Chunk given = {};
-      if (member + i * team_threads < args.packets) given = args.x[source * args.packets * PACKET_CHUNKS + chunk];
+      if (member + i * team_threads < args.packets)
+        given = args.x[source * args.packets * PACKET_CHUNKS + chunk];
       values[c] = widen(given);
       if (!NORMED) continue;
       Floats gain = widen(Chunk(args.gain[chunk]));
@@ -183,7 +190,8 @@ KERNEL(MAX_THREADS, 1) {
   auto total = [&](int index) {
     float sum = 0;
 #pragma unroll 4
-    for (int warp = 0; warp < args.team_warps; warp++) sum += shares[index * args.team_warps + warp];
+    for (int warp = 0; warp < args.team_warps; warp++)
+      sum += shares[index * args.team_warps + warp];
     return sum;
   };
   // The norm divides the whole token by one number, so that can wait until after the product.

@@ -20,7 +20,7 @@ pub use self::product::{Gate, Input, Norm};
 pub use self::program::{Argument, Buffer, Grid, Program, Source};
 pub use self::routes::{MAX_EXPERTS, Routes, Sources};
 pub use crate::__cuda_arguments as arguments;
-use crate::ffi::cuda::Gpu;
+use crate::ffi::cuda::{self as ffi, Gpu};
 use crate::{Device, DeviceKind, Dtype, backend};
 
 /// The kernels take their arrays in chunks of this many elements.
@@ -41,8 +41,8 @@ fn is_available() -> bool {
             && !gpus.is_empty()
             && gpus.iter().all(|gpu| gpu.capability >= OLDEST_CAPABILITY)
     });
-    // This starts MLX, and so the driver.
-    backend::has_cuda() && *HAS_GPUS
+    // These start MLX, and so the driver.
+    backend::has_cuda() && ffi::can_launch().unwrap_or(false) && *HAS_GPUS
 }
 
 /// Whether the kernels can compute in this type.

@@ -66,7 +66,8 @@ KERNEL(MAX_THREADS, MIN_BLOCKS) {
 #pragma unroll
       for (int r = 0; r < 2 * ROW_TILES; r++) {
         unsigned at = row_of(args, run, r % 2, r / 2 * 8 + line) * args.packets + packet;
-        pieces[d][r / 2][r % 2] = load(GATE && r % 2 ? args.lower : args.upper, at, args.group_shift);
+        pieces[d][r / 2][r % 2] =
+            load(GATE && r % 2 ? args.lower : args.upper, at, args.group_shift);
       }
     }
   };

@@ -38,7 +38,8 @@ inline Chunk unpack(const unsigned* words, T scale, T bias) {
     Pair led;
     // This is `word & mask | LEAD` in one instruction.
     asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;" : "=r"(led) : "r"(words[0] >> 4 * i), "n"(LEAD));
-    chunk.pairs[i] = fma(fma(led, ONE, LEAD | 0x80008000), zip(scale, scale, 0), zip(bias, bias, 0));
+    chunk.pairs[i] =
+        fma(fma(led, ONE, LEAD | 0x80008000), zip(scale, scale, 0), zip(bias, bias, 0));
   }
   return chunk;
 #else
@@ -80,7 +81,8 @@ struct Piece {
 // These loads are volatile so that they stay ahead of the wait for the last kernel.
 inline Piece load(const Matrix& matrix, unsigned at, int group_shift) {
   Piece piece;
-  const uint4* from = reinterpret_cast<const uint4*>(static_cast<const Packet*>(matrix.weights) + at);
+  const uint4* from =
+      reinterpret_cast<const uint4*>(static_cast<const Packet*>(matrix.weights) + at);
   uint4* to = reinterpret_cast<uint4*>(&piece.packet);
 #pragma unroll
   for (int i = 0; i < sizeof(Packet) / sizeof(uint4); i++) {

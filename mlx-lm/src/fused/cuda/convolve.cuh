@@ -19,13 +19,16 @@ KERNEL(THREADS) {
   size_t row = blockIdx.x / args.count;
   int index = blockIdx.x % args.count;
   auto input = [&](int at) -> T {
-    if (at < 0) return args.before ? args.before[(row * kept + kept + at) * args.channels + channel] : 0;
-    return at < args.padding[row] ? 0 : args.inputs[(row * args.count + at) * args.channels + channel];
+    if (at < 0)
+      return args.before ? args.before[(row * kept + kept + at) * args.channels + channel] : 0;
+    return at < args.padding[row] ? 0
+                                  : args.inputs[(row * args.count + at) * args.channels + channel];
   };
   float sum = 0;
 #pragma unroll 4
   for (int tap = 0; tap <= kept; tap++) {
-    sum += widen(args.taps[size_t(channel) * args.tap_count + tap]) * widen(input(index - kept + tap));
+    sum +=
+        widen(args.taps[size_t(channel) * args.tap_count + tap]) * widen(input(index - kept + tap));
   }
   args.out[size_t(blockIdx.x) * args.channels + channel] = narrow(sum * sigmoid(sum));
   for (int i = 0; i < kept && index == 0; i++) {

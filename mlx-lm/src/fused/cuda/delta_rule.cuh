@@ -1,6 +1,6 @@
 // The gated delta rule, token after token. Eight lanes hold one line of a head's state, which is
-// what it recalls for one feature of the values. The grid's last two axes are the heads and the rows.
-// Constants: HEADS, KEY_HEADS, KEY_DIM, VALUE_DIM
+// what it recalls for one feature of the values. The grid's last two axes are the heads and the
+// rows. Constants: HEADS, KEY_HEADS, KEY_DIM, VALUE_DIM
 
 constexpr int KEY_CHUNKS = KEY_DIM / 8, OWN = (KEY_CHUNKS + 7) / 8;
 constexpr int CHANNELS = 2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM;
@@ -24,7 +24,8 @@ struct Token {
 };
 
 KERNEL(THREADS) {
-  int head = blockIdx.y, part = threadIdx.x % 8, own_line = (blockIdx.x * THREADS + threadIdx.x) / 8;
+  int head = blockIdx.y, part = threadIdx.x % 8,
+      own_line = (blockIdx.x * THREADS + threadIdx.x) / 8;
   int line = min(own_line, VALUE_DIM - 1);
   size_t row = blockIdx.z, first_token = row * args.count;
   size_t state_at = ((row * HEADS + head) * VALUE_DIM + line) * KEY_DIM;
@@ -34,7 +35,8 @@ KERNEL(THREADS) {
 #pragma unroll
   for (int i = 0; i < 8 * OWN; i++) {
     int chunk = i / 8 * 8 + part;
-    if (args.before && chunk < KEY_CHUNKS) state[i / 8][i % 8] = args.before[state_at + 8 * chunk + i % 8];
+    if (args.before && chunk < KEY_CHUNKS)
+      state[i / 8][i % 8] = args.before[state_at + 8 * chunk + i % 8];
   }
   float dt_bias = args.dt_bias[head], speed = expf(args.a_log[head]);
   wait_for_last_kernel();
@@ -90,6 +92,7 @@ KERNEL(THREADS) {
 #pragma unroll
   for (int i = 0; i < 8 * OWN; i++) {
     int chunk = i / 8 * 8 + part;
-    if (own_line == line && chunk < KEY_CHUNKS) args.after[state_at + 8 * chunk + i % 8] = state[i / 8][i % 8];
+    if (own_line == line && chunk < KEY_CHUNKS)
+      args.after[state_at + 8 * chunk + i % 8] = state[i / 8][i % 8];
   }
 }

@@ -21,6 +21,7 @@ KERNEL(32) {
 #pragma unroll 4
   for (int i = threadIdx.x; i < args.features; i += 32) {
     float gate = widen(args.gates[start + i]), gain = widen(args.gain[i]) + args.offset;
-    args.heads[start + i] = narrow(widen(args.heads[start + i]) * shrink * gain * gate * sigmoid(gate));
+    args.heads[start + i] =
+        narrow(widen(args.heads[start + i]) * shrink * gain * gate * sigmoid(gate));
   }
 }

@@ -17,7 +17,8 @@ struct Args {
   const Chunk* shared;   // one more output; may be null
   const T* shared_gates;
   Norm output_norm, input_norm;
-  const int* picks;  // the only tokens that are needed, whose stream then stays as it is; may be null
+  const int*
+      picks;  // the only tokens that are needed, whose stream then stays as it is; may be null
   Chunk* out;
 };
 

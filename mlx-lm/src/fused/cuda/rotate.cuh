@@ -40,18 +40,22 @@ KERNEL(32 * WARPS) {
   for (int i = 0; i < PAIRS; i++) {
     int pair = min(32 * i + lane, HEAD_DIM / 2 - 1);
     bool is_turning = pair < TURNING / 2 && !is_value;
-    features[i] = is_turning && !INTERLEAVED ? int2{pair, pair + TURNING / 2} : int2{2 * pair, 2 * pair + 1};
+    features[i] =
+        is_turning && !INTERLEAVED ? int2{pair, pair + TURNING / 2} : int2{2 * pair, 2 * pair + 1};
     gains[i] = {1, 1}, turns[i] = {1, 0};
     if (is_normed) {
-      gains[i] = {widen(norm.gain[features[i].x]) + norm.offset, widen(norm.gain[features[i].y]) + norm.offset};
+      gains[i] = {widen(norm.gain[features[i].x]) + norm.offset,
+                  widen(norm.gain[features[i].y]) + norm.offset};
     }
     if (is_turning) {
-      float period = args.periods ? args.periods[pair] : powf(args.base, 2.0f * pair / max(TURNING, 1));
+      float period =
+          args.periods ? args.periods[pair] : powf(args.base, 2.0f * pair / max(TURNING, 1));
       sincosf(position * args.scale / period, &turns[i].y, &turns[i].x);
       if (is_query) turns[i].x *= args.turning_gain, turns[i].y *= args.turning_gain;
     }
   }
-  const T* from = args.qkv + (token * (ALL_HEADS + GATED * HEADS) + head + GATED * min(head, HEADS)) * HEAD_DIM;
+  const T* from =
+      args.qkv + (token * (ALL_HEADS + GATED * HEADS) + head + GATED * min(head, HEADS)) * HEAD_DIM;
   T* to = args.queries + (token * HEADS + head) * HEAD_DIM;
   if (!is_query) {
     size_t at = rows.offset(span, (head - HEADS) % KV_HEADS) + rows.column(position) * HEAD_CHUNKS;

@@ -15,7 +15,9 @@ inline unsigned rank_of(float x) {
   return max(bits >> 31 ? ~bits : bits | 0x80000000, 1u);
 }
 
-inline float value_of(unsigned rank) { return __uint_as_float(rank >> 31 ? rank & 0x7fffffff : ~rank); }
+inline float value_of(unsigned rank) {
+  return __uint_as_float(rank >> 31 ? rank & 0x7fffffff : ~rank);
+}
 
 KERNEL(32) {
   let_next_kernel_start();
@@ -27,7 +29,8 @@ KERNEL(32) {
 #pragma unroll
   for (int i = 0; i < OWN; i++) {
     bool exists = 32 * i + lane < EXPERTS;
-    logits[i] = exists ? widen(args.logits[token * EXPERTS + 32 * i + lane]) : __uint_as_float(0xff800000);
+    logits[i] =
+        exists ? widen(args.logits[token * EXPERTS + 32 * i + lane]) : __uint_as_float(0xff800000);
     ranks[i] = exists ? rank_of(logits[i]) : 0;
   }
 

@@ -49,8 +49,8 @@ pub(super) fn settings(name: &str) -> Value {
         "llama" => json!({
             "model_type": "llama", "attention_bias": true, "mlp_bias": true, "tie_word_embeddings": true,
             "rope_scaling": {
-                "rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
-                "original_max_position_embeddings": 64,
+                "rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0,
+                "high_freq_factor": 4.0, "original_max_position_embeddings": 64,
             },
         }),
         "mistral" => json!({
@@ -100,7 +100,8 @@ macro_rules! for_each_model {
         }
     )+};
     ($test:ident) => {
-        for_each_model!($test: llama mistral qwen2 qwen3 smollm3 gemma2 gemma3 mixtral qwen3_moe qwen3_5 qwen3_5_moe);
+        for_each_model!($test: llama mistral qwen2 qwen3 smollm3 gemma2 gemma3);
+        for_each_model!($test: mixtral qwen3_moe qwen3_5 qwen3_5_moe);
     };
 }
 pub(super) use for_each_model;

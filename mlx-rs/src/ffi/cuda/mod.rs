@@ -167,5 +167,6 @@ impl Steps {
 }
 
 bind! { plain:
+    fn can_launch = mlx_rs_cuda_can_launch() -> bool;
     fn replace_products = mlx_rs_cuda_replace_products(product: &Closure) -> ();
 }
