@@ -70,13 +70,14 @@ class Evaluation {
     }
     settle();
     auto nodes = unscheduled_below(steps_.back().results);
-    if (!std::exchange(is_cut_, true)) {
+    auto load = load_of(nodes);
+    if (!std::exchange(is_cut_, true) && !is_one_gpu_slice(nodes, load)) {
       if (auto earlier = cut(nodes, steps_.back().results); !earlier.empty()) {
         std::move(earlier.begin(), earlier.end(), std::back_inserter(steps_));
         nodes = unscheduled_below(steps_.back().results);
+        load = load_of(nodes);
       }
     }
-    auto load = load_of(nodes);
     if (auto wait = obstacle(nodes, load)) {
       return wait;
     }
@@ -102,6 +103,13 @@ class Evaluation {
 
 void shim::evaluate(const Arrays& arrays) {
   Evaluation(arrays).finish();
+  // Otherwise MLX would ask the device about each of them when it is next used.
+  for (auto& array : arrays) {
+    if (array.status() == mx::array::evaluated) {
+      array.attach_event({});
+      array.set_status(mx::array::available);
+    }
+  }
 }
 
 int mlx_rs_evaluate(mlx_vector_array arrays) {

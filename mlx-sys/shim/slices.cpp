@@ -157,6 +157,16 @@ Arrays shim::unscheduled_below(const Arrays& results) {
   return nodes;
 }
 
+bool shim::is_one_gpu_slice(const Arrays& nodes, const Load& load) {
+  if (nodes.empty()) {
+    return true;
+  }
+  auto stream = stream_at(nodes[0]);
+  return stream.device == mx::Device::gpu && load.nodes <= max_nodes(stream, load) &&
+      load.bytes <= max_bytes(stream) &&
+      std::ranges::all_of(nodes, [&](auto& node) { return stream_at(node) == stream; });
+}
+
 std::vector<Step> shim::cut(const Arrays& nodes, const Arrays& results) {
   auto needs_cut = [trial = Filler()](const mx::array& node) mutable {
     return trial.overflows(node) || fails_late(node);

@@ -17,6 +17,9 @@ Arrays unscheduled_below(const Arrays& results);
 
 Load load_of(const Arrays& nodes);
 
+// A quick test that the nodes need no cut. A GPU's steps are often bound by the host.
+bool is_one_gpu_slice(const Arrays& nodes, const Load& load);
+
 // Steps that compute most of `nodes`, last first, or none if they can be one slice.
 std::vector<Step> cut(const Arrays& nodes, const Arrays& results);
 

@@ -117,7 +117,12 @@ fn every_c_function_is_bound_or_listed() {
 fn names(folder: &Path, accept: fn(&str) -> bool) -> BTreeSet<String> {
     let mut names = BTreeSet::new();
     for entry in fs::read_dir(folder).unwrap() {
-        let text = fs::read_to_string(entry.unwrap().path()).unwrap();
+        let path = entry.unwrap().path();
+        if path.is_dir() {
+            names.extend(self::names(&path, accept));
+            continue;
+        }
+        let text = fs::read_to_string(path).unwrap();
         let is_code = |line: &&str| !line.trim_start().starts_with(['/', '*']);
         for line in text.lines().filter(is_code) {
             for (start, prefix) in line.match_indices("mlx_") {
