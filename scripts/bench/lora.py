@@ -21,8 +21,8 @@ from types import SimpleNamespace
 from typing import NamedTuple
 
 from conditions import require_fair_conditions, require_idle
-from language_models import SHAPES
 from servers import WORDS
+from shapes import SHAPES
 
 WARM_UP = 3
 SCALE, LEARNING_RATE = 20.0, 1e-4
